@@ -1,0 +1,25 @@
+"""The errors that gpufsa raises."""
+
+
+class Error(Exception):
+    """Base of every error that gpufsa raises."""
+
+
+class ModelError(Error):
+    """A model or layer is malformed: no backend could run it."""
+
+
+class UnsupportedError(Error):
+    """A valid layer that gpufsa cannot run on this device."""
+
+
+class InputError(Error):
+    """Data or options that do not fit the model."""
+
+
+class DeviceError(Error):
+    """No usable OpenCL device, or one that failed."""
+
+
+class BuildError(DeviceError):
+    """The driver refused to build or launch a kernel."""

@@ -1,0 +1,87 @@
+"""Walking and rewriting expressions, and the indices inside them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from gpufsa.core.expr import Expr, rebuild
+from gpufsa.core.sizes import Atom, Index, Size, atom_of, polynomial
+
+Node = TypeVar("Node", bound="Expr | Size")
+
+
+def walk(*roots: Any) -> Iterator[Expr]:
+    """Every expression under some expressions or indices, once each, users first."""
+    seen: set[int] = set()
+    stack = list(reversed(roots))
+    while stack:
+        item = stack.pop()
+        if isinstance(item, int) or id(item) in seen or not item.varying:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Expr):
+            yield item
+        stack.extend(item.atoms() if isinstance(item, Index) else reversed(item.args))
+
+
+def loads(*roots: Any) -> list[Expr]:
+    return [e for e in walk(*roots) if e.op == "load"]
+
+
+class Rewriter:
+    """Rebuilds nodes from the leaves up.
+
+    `values` replaces variables and whole expressions. `change` sees every rebuilt
+    expression and returns it or another.
+    """
+
+    def __init__(
+        self, values: Mapping[Any, Any], change: Callable[[Expr], Expr] | None = None
+    ) -> None:
+        self._done = {id(key): (key, value) for key, value in values.items()}
+        self._change = change
+        only_variables = change is None and all(isinstance(key, Atom) for key in values)
+        self._variables = frozenset(values) if only_variables else None
+
+    def __call__(self, item: Any) -> Any:
+        if isinstance(item, int) or not item.varying:
+            return item
+        if self._variables is not None and self._variables.isdisjoint(item.free):
+            return Index.of(item) if isinstance(item, Atom) else item
+        if id(item) not in self._done:
+            self._done[id(item)] = item, self._rebuild(item)
+        return self._done[id(item)][1]
+
+    def _rebuild(self, item: Any) -> Any:
+        if isinstance(item, Index):
+            terms: list[Any] = []
+            for monomial, coefficient in item.terms:
+                term: Any = coefficient
+                for atom in monomial:
+                    term = term * (self(atom) if atom.varying else Index.of(atom))
+                terms += [((), term)] if isinstance(term, int) else term.terms
+            return polynomial(terms)
+        if isinstance(item, Atom):
+            return item.rebuild(tuple(map(self, item.args))) if item.args else Index.of(item)
+        if item.op in ("select", "where") and (test := self(item.args[0])).op == "const":
+            return self(item.args[1 if test.value else 2])
+        args = tuple(map(self, item.args))
+        if any(new is not old for new, old in zip(args, item.args, strict=True)):
+            item = rebuild(item, args)
+        return self._change(item) if self._change else item
+
+
+def binding(variables: Sequence[Size], values: Sequence[Size]) -> dict[Atom, Size]:
+    """Pair variables with values, passing over the zeros that stand for axes of one."""
+    pairs = zip(map(atom_of, variables), values, strict=True)
+    return {atom: value for atom, value in pairs if atom is not None}
+
+
+def substitute(item: Node, values: Mapping[Any, Any]) -> Node:
+    """Replace variables by indices, or expressions by expressions."""
+    return Rewriter(values)(item)  # type: ignore[no-any-return]
+
+
+def replace_loads(item: Node, replace: Callable[[Expr], Expr]) -> Node:
+    return Rewriter({}, lambda e: replace(e) if e.op == "load" else e)(item)  # type: ignore[no-any-return]

@@ -1,0 +1,403 @@
+"""Integer polynomials: the one algebra for symbolic sizes and for index arithmetic.
+
+A `Size` is an int or an `Index`, a sum of products of atoms. Equal polynomials are the
+same object. A size that holds no loop variable may be compared like an int: when the
+answer cannot be proved, it comes from the sizes at hand and is recorded as a guard, and
+whatever was planned holds for all sizes that pass the guards.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from gpufsa.core.errors import ModelError
+
+Size: TypeAlias = "int | Index"
+Shape: TypeAlias = "tuple[Size, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Bounds: TypeAlias = "tuple[Size | None, Size | None]"
+NOTHING: frozenset[Any] = frozenset()
+
+_serials = itertools.count()
+_interned: weakref.WeakValueDictionary[Any, Index] = weakref.WeakValueDictionary()
+_by_serial = operator.attrgetter("serial")
+
+
+class Undetermined(Exception):
+    """The answer depends on sizes or data that only a run provides."""
+
+
+class Scope:
+    """The current values of some symbols, and the guards met while planning with them.
+
+    In a nominal scope the values are stand-ins, good for describing a model only.
+    """
+
+    def __init__(self, nominal: bool = False) -> None:
+        self.nominal = nominal
+        self.values: dict[Symbol, int] = {}
+        self.guards: dict[tuple[str, Index], bool] = {}
+
+    def symbol(self, name: str, value: int) -> Index:
+        """A new size of at least 2. Callers keep 0 and 1 as ints: they change what ops mean."""
+        symbol = Symbol(name, self)
+        self.values[symbol] = value
+        return Index.of(symbol)
+
+
+class Atom:
+    """An integer that polynomials treat as indivisible."""
+
+    def __init__(self, args: tuple[Any, ...] = ()) -> None:
+        self.serial = next(_serials)
+        self.args = args
+        nodes = [a for a in args if not isinstance(a, int)]
+        self.free: frozenset[Atom] = NOTHING.union(*(a.free for a in nodes))
+        self.scope: Scope | None = next((a.scope for a in nodes if a.scope), None)
+        # Varying atoms differ between work-items; the others are known on the host.
+        self.varying: bool = any(a.varying for a in nodes)
+        self.least: int | None = None
+        self.bounds: Bounds = (None, None)
+
+    def rebuild(self, args: tuple[Any, ...]) -> Size:
+        """The same operation on other arguments."""
+        raise NotImplementedError
+
+    def compute(self, values: Mapping[Any, Any]) -> Any:
+        """The atom's value, given those of symbols and variables."""
+        return values[self]
+
+
+class Symbol(Atom):
+    """A size that a run provides."""
+
+    def __init__(self, name: str, scope: Scope) -> None:
+        super().__init__()
+        self.name, self.scope, self.least = name, scope, 2
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Var(Atom):
+    """A loop variable from 0 up to `extent`. Kernel templates name theirs."""
+
+    def __init__(self, extent: Size, name: str = "") -> None:
+        super().__init__()
+        self.extent, self.name = extent, name
+        self.free, self.varying, self.bounds = frozenset([self]), True, (0, extent - 1)
+
+    def __repr__(self) -> str:
+        return self.name or f"i{self.serial}"
+
+
+class Computed(Atom):
+    """A size that a Python function works out from other sizes."""
+
+    def __init__(self, function: Callable[..., int], args: Shape, least: int | None) -> None:
+        super().__init__(args)
+        self.function, self.least = function, least
+
+    def compute(self, values: Mapping[Any, Any]) -> Any:
+        return int(self.function(*(value_of(a, values) for a in self.args)))
+
+    def __repr__(self) -> str:
+        return f"f({', '.join(map(str, self.args))})"
+
+
+class Index:
+    """A polynomial that is not a constant. Build it with the usual operators."""
+
+    __slots__ = ("__weakref__", "_bounds", "free", "scope", "terms", "varying")
+    __array_priority__ = 100
+
+    def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
+        self.terms = terms
+        atoms = self.atoms()
+        self.free: frozenset[Atom] = NOTHING.union(*(a.free for a in atoms))
+        self.varying: bool = any(a.varying for a in atoms)
+        self.scope: Scope | None = next((a.scope for a in atoms if a.scope), None)
+        self._bounds: Bounds | None = None
+
+    @staticmethod
+    def of(atom: Atom) -> Index:
+        return _intern((((atom,), 1),))
+
+    def atoms(self) -> list[Atom]:
+        return [atom for monomial, _ in self.terms for atom in monomial]
+
+    def __add__(self, other: Any) -> Any:
+        if not isinstance(other, int | Index):
+            return NotImplemented
+        return polynomial(self.terms + terms_of(other))
+
+    def __mul__(self, other: Any) -> Any:
+        if not isinstance(other, int | Index):
+            return NotImplemented
+        return polynomial(
+            (tuple(sorted(m + n, key=_by_serial)) if n else m, c * d)
+            for m, c in self.terms
+            for n, d in terms_of(other)
+        )
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Any:
+        return division.floordiv(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Any:
+        return division.floordiv(other, self)
+
+    def __mod__(self, other: Size) -> Any:
+        return division.mod(self, other)
+
+    def __rmod__(self, other: Size) -> Any:
+        return division.mod(other, self)
+
+    def _compare(self, op: str, other: Any, sign: int = 1, margin: int = 0) -> Any:
+        if not isinstance(other, int | Index):
+            return NotImplemented
+        return condition(op, (self - other) * sign - margin)
+
+    def __ge__(self, other: Any) -> Any:
+        return self._compare(">=", other)
+
+    def __gt__(self, other: Any) -> Any:
+        return self._compare(">=", other, 1, 1)
+
+    def __le__(self, other: Any) -> Any:
+        return self._compare(">=", other, -1)
+
+    def __lt__(self, other: Any) -> Any:
+        return self._compare(">=", other, -1, 1)
+
+    def __eq__(self, other: object) -> Any:
+        return self is other or self._compare("==", other)
+
+    def __ne__(self, other: object) -> Any:
+        return self is not other and self._compare("!=", other)
+
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __int__(self) -> int:
+        """Pin the size to its present value: the plan then serves that value alone."""
+        assert self.scope is not None and not self.varying, f"{self} varies inside a kernel"
+        if self.scope.nominal:
+            raise Undetermined
+        value = hint(self)
+        bool(self == value)
+        return value
+
+    def __repr__(self) -> str:
+        parts = (
+            "*".join(([str(c)] if c != 1 or not m else []) + [repr(a) for a in m])
+            for m, c in reversed(self.terms)
+        )
+        text = "+".join(parts).replace("+-", "-")
+        return f"({text})" if len(self.terms) > 1 else text
+
+
+TESTS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}
+
+
+class Condition:
+    """`index op 0`, where neither answer can be proved."""
+
+    def __init__(self, op: str, index: Index) -> None:
+        self.op, self.index = op, index
+
+    def __bool__(self) -> bool:
+        scope = self.index.scope
+        assert scope is not None and not self.index.varying, f"use select() on {self.index}"
+        answer = bool(TESTS[self.op](hint(self.index), 0))
+        scope.guards[self.op, self.index] = answer
+        return answer
+
+
+def condition(op: str, size: Size) -> bool | Condition:
+    """`size op 0`, as a bool wherever that can be proved."""
+    if isinstance(size, int):
+        return bool(TESTS[op](size, 0))
+    if non_negative(-size - 1):
+        return op == "!="
+    if non_negative(size if op == ">=" else size - 1):
+        return op != "=="
+    return Condition(op, size)
+
+
+def require(holds: Any, problem: str | Callable[[], str]) -> None:
+    """Refuse a layer unless a condition holds. What only a run can tell is left to the run."""
+    if isinstance(holds, Condition) and holds.index.scope and holds.index.scope.nominal:
+        return
+    if not holds:
+        raise ModelError(problem if isinstance(problem, str) else problem())
+
+
+def _intern(terms: tuple[tuple[Monomial, int], ...]) -> Index:
+    index = _interned.get(terms)
+    if index is None:
+        index = _interned[terms] = Index(terms)
+    return index
+
+
+def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[int]]:
+    return len(term[0]), [atom.serial for atom in term[0]]
+
+
+def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
+    """The sum of some terms, in canonical form."""
+    total: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        total[monomial] = total.get(monomial, 0) + coefficient
+    kept = [term for term in total.items() if term[1]]
+    if not kept or (len(kept) == 1 and not kept[0][0]):
+        return kept[0][1] if kept else 0
+    return _intern(tuple(sorted(kept, key=_term_order)))
+
+
+def terms_of(size: Size) -> tuple[tuple[Monomial, int], ...]:
+    return (((), size),) if isinstance(size, int) else size.terms
+
+
+def atom_of(size: Size) -> Atom | None:
+    """The atom that a size consists of, if it is nothing more."""
+    if isinstance(size, Index) and len(size.terms) == 1:
+        monomial, coefficient = size.terms[0]
+        if coefficient == 1 and len(monomial) == 1:
+            return monomial[0]
+    return None
+
+
+def by_varying(size: Size) -> dict[Monomial, Size]:
+    """A polynomial as {product of varying atoms: its coefficient, known on the host}."""
+    groups: dict[Monomial, list[tuple[Monomial, int]]] = {}
+    for monomial, coefficient in terms_of(size):
+        varying = tuple(a for a in monomial if a.varying)
+        fixed = tuple(a for a in monomial if not a.varying)
+        groups.setdefault(varying, []).append((fixed, coefficient))
+    return {monomial: polynomial(terms) for monomial, terms in groups.items()}
+
+
+def bounds(size: Size) -> Bounds:
+    """Least and greatest value over all loop iterations; None where unknown."""
+    if isinstance(size, int) or not size.varying:
+        return size, size
+    if size._bounds is None:
+        lows: list[Any] = []
+        highs: list[Any] = []
+        for monomial, coefficient in by_varying(size).items():
+            low, high = _product_bounds(monomial)
+            if monomial and coefficient < 0:
+                low, high = high, low
+            lows.append(None if low is None else low * coefficient)
+            highs.append(None if high is None else high * coefficient)
+        size._bounds = _sum(lows), _sum(highs)
+    return size._bounds
+
+
+def _sum(parts: list[Any]) -> Any:
+    return None if any(part is None for part in parts) else sum(parts)
+
+
+def _product_bounds(monomial: Monomial) -> Bounds:
+    if len(monomial) == 1:
+        return monomial[0].bounds
+    ends: list[Any] = [atom.bounds for atom in monomial]
+    if not all(low is not None and non_negative(low) for low, _ in ends):
+        return None, None
+    known = all(high is not None for _, high in ends)
+    return math.prod(e[0] for e in ends), math.prod(e[1] for e in ends) if known else None
+
+
+def least(size: Size) -> int | None:
+    """A number that the size is never below, if one is evident."""
+    low = bounds(size)[0]
+    if low is None or isinstance(low, int):
+        return low
+    # Write each atom as its least value plus something non-negative, and multiply out.
+    shifted: dict[Monomial, int] = {}
+    for monomial, coefficient in low.terms:
+        if any(atom.least is None for atom in monomial):
+            return None
+        for keep in itertools.product((False, True), repeat=len(monomial)):
+            kept = tuple(itertools.compress(monomial, keep))
+            rest = math.prod(a.least or 0 for a, k in zip(monomial, keep, strict=True) if not k)
+            shifted[kept] = shifted.get(kept, 0) + coefficient * rest
+    constant = shifted.pop((), 0)
+    return constant if all(c >= 0 for c in shifted.values()) else None
+
+
+def non_negative(size: Size) -> bool:
+    """Whether the size is provably at least zero."""
+    low = least(size)
+    return low is not None and low >= 0
+
+
+def value_of(size: Size, values: Mapping[Any, Any]) -> Any:
+    """Evaluate a size; the values may be ints or arrays."""
+    if isinstance(size, int):
+        return size
+    total = 0
+    for monomial, term in size.terms:
+        for atom in monomial:
+            term = term * atom.compute(values)
+        total = total + term
+    return total
+
+
+def hint(size: Size) -> int:
+    """The size's value in the run being planned. Fit for choices of speed, not of meaning."""
+    if isinstance(size, int):
+        return size
+    assert size.scope is not None
+    return int(value_of(size, size.scope.values))
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether two sizes are the same polynomial. Leaves no guard."""
+    return a is b or (isinstance(a, int) and isinstance(b, int) and a == b)
+
+
+def variable(extent: Size, name: str = "") -> Size:
+    """A new loop variable; a loop of one step needs none."""
+    return 0 if same(extent, 1) else Index.of(Var(extent, name))
+
+
+def computed(function: Callable[..., int], *args: Size, at_least: int | None = 0) -> Size:
+    """A size given by any function of other sizes, such as floor(height * scale)."""
+    if all(isinstance(a, int) for a in args):
+        return int(function(*args))
+    return Index.of(Computed(function, args, at_least))
+
+
+def ceil_div(a: Size, b: Size) -> Size:
+    return (a + b - 1) // b
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+# Division builds on polynomials, and their // and % operators lead back to it.
+from gpufsa.core import division  # noqa: E402

@@ -1,0 +1,32 @@
+"""A device's limits as plain data, so that planning needs no OpenCL."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Precision = Literal["fp32", "tf32", "fp16"]
+PRECISIONS: tuple[Precision, ...] = ("fp32", "tf32", "fp16")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What schedules are budgeted from. The defaults describe a small GPU."""
+
+    name: str = "generic GPU"
+    driver: str = ""
+    kind: str = "gpu"
+    compute_units: int = 8
+    vector_width: int = 4
+    max_work_group: int = 256
+    local_bytes: int = 32 << 10
+    dedicated_local: bool = True
+    max_parameter_bytes: int = 1024
+    max_allocation: int = 1 << 30
+    memory: int = 4 << 30
+    fp64: bool = False
+    exact_division: bool = False
+    # NVIDIA's compute capability times ten where inline PTX compiles, else zero.
+    ptx: int = 0
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"

@@ -1,0 +1,1 @@
+"""Operator definitions, and the support queries that they answer."""

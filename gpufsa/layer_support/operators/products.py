@@ -1,0 +1,48 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from gpufsa.core.expr import Expr
+from gpufsa.core.sizes import Shape, require
+from gpufsa.core.tensor import Contraction, Tensor, broadcast_shapes
+from gpufsa.core.types import show_shape
+from gpufsa.layer_support.registry import NUMBERS, operator
+from gpufsa.layer_support.tools import permuted
+
+
+@operator("MatMul", types=NUMBERS)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    require(a.rank and b.rank, "its inputs may not be scalars")
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.rank > 1 else ()
+    depth = b.shape[-2] if columns else b.shape[0]
+    require(
+        a.shape[-1] == depth,
+        lambda: f"shapes {show_shape(a.shape)} and {show_shape(b.shape)} cannot be multiplied",
+    )
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+    def factors(i: Shape, k: Shape) -> tuple[Expr, Expr]:
+        split = len(batch) + len(rows)
+        return a.broadcast((*i[:split], *k)), b.broadcast((*i[: len(batch)], *k, *i[split:]))
+
+    return Contraction((*batch, *rows, *columns), [depth], factors)
+
+
+@operator("Gemm", since=7, types=NUMBERS)
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    require(a.rank == b.rank == 2, f"it needs matrices, not {a.info} and {b.info}")
+    y = matmul(permuted(a, (1, 0)) if transA else a, permuted(b, (1, 0)) if transB else b)
+    y = y if alpha == 1 else y * alpha
+    if c is None or beta == 0:
+        return y
+    require(c.rank <= 2, f"C {c.info} does not broadcast to {y.info}")
+    return y + (c if beta == 1 else c * beta)

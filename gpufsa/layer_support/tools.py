@@ -1,0 +1,103 @@
+"""What definitions in several families share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, TypeVar
+
+from gpufsa.core import expr
+from gpufsa.core.division import flatten, unflatten
+from gpufsa.core.errors import UnsupportedError
+from gpufsa.core.expr import Expr
+from gpufsa.core.sizes import Shape, Size, require, same
+from gpufsa.core.tensor import Map, Tensor, pointwise
+from gpufsa.core.types import DataType
+
+T = TypeVar("T")
+
+
+def _function(op: str) -> Callable[..., Any]:
+    def call(*operands: Any) -> Any:
+        whole = any(isinstance(operand, Tensor) for operand in operands)
+        return (Tensor if whole else Expr).apply(op, *operands)
+
+    return call
+
+
+# These take tensors or expressions, and give the same kind back.
+exp, log, sqrt, tanh, erf, floor = map(_function, ("exp", "log", "sqrt", "tanh", "erf", "floor"))
+maximum, minimum, equal, power = map(_function, ("maximum", "minimum", "eq", "pow"))
+
+
+def astype(x: Tensor, dtype: DataType) -> Tensor:
+    return x if x.dtype is dtype else pointwise(lambda v: expr.cast(v, dtype), x)
+
+
+def widened(x: Tensor) -> Tensor:
+    """Narrow floats as float32, for statistics that would overflow them."""
+    return astype(x, DataType.F32) if x.dtype.is_float and x.dtype.bits < 32 else x
+
+
+def axis_of(axis: Size, rank: int) -> int:
+    """An axis counted from the front."""
+    axis = int(axis)
+    require(-rank <= axis < rank, f"axis {axis} is out of range for rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Iterable[Size], rank: int) -> list[int]:
+    found = [axis_of(axis, rank) for axis in axes]
+    require(len(set(found)) == len(found), f"axes {found} name an axis twice")
+    return found
+
+
+def replaced(items: Sequence[T], axis: int, *new: T) -> tuple[T, ...]:
+    """A shape or index with one axis replaced by any number of others."""
+    return (*items[:axis], *new, *items[axis + 1 :])
+
+
+def one_of(name: str, value: T, choices: Collection[T]) -> T:
+    if value not in choices:
+        raise UnsupportedError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}")
+    return value
+
+
+def reshaped(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """The same elements in another shape, which must hold as many."""
+    if len(shape) == x.rank and all(map(same, shape, x.shape)):
+        return x
+    return Map(shape, lambda i: x[unflatten(flatten(i, shape), x.shape)])
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    back = sorted(range(x.rank), key=order.__getitem__)
+    return Map([x.shape[a] for a in order], lambda i: x[[i[a] for a in back]])
+
+
+def along(vector: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector shaped to broadcast along one axis."""
+    require(vector.rank == 1, lambda: f"a vector is expected, not {vector.info}")
+    return reshaped(vector, (vector.shape[0], *[1] * (rank - axis - 1)))
+
+
+def reduced(kind: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+    """The sum, prod, max or min over some axes."""
+    axes = sorted(axes)
+    kept = [a for a in range(x.rank) if keep or a not in axes]
+
+    def element(index: Shape) -> Expr:
+        def term(inner: Shape) -> Expr:
+            position = dict(zip(kept, index, strict=True)) | dict(zip(axes, inner, strict=True))
+            return x[[position[a] for a in range(x.rank)]]
+
+        return expr.reduce(kind, [x.shape[a] for a in axes], term)
+
+    return Map([1 if a in axes else x.shape[a] for a in kept], element)
+
+
+def mean(x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+    count: Size = 1
+    for axis in axes:
+        count = count * x.shape[axis]
+    result: Tensor = reduced("sum", x, axes, keep) / count
+    return result

@@ -1,0 +1,1 @@
+"""Devices, programs, buffers and launches. Nothing here knows an operator."""

@@ -1,0 +1,102 @@
+"""A command queue, with the tensors and launches that go through it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.array
+import pyopencl.tools
+
+from gpufsa.core.errors import DeviceError
+from gpufsa.core.types import DataType
+from gpufsa.opencl.device import Device
+
+
+@dataclass(frozen=True, eq=False)
+class TensorHandle:
+    """A row-major tensor in device memory."""
+
+    buffer: Any
+    shape: tuple[int, ...]
+    dtype: DataType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Queue:
+    """An in-order queue. Buffers for inputs and outputs come from its pool and return there."""
+
+    def __init__(self, device: Device, profiling: bool = False) -> None:
+        self.device = device
+        properties = cl.command_queue_properties.PROFILING_ENABLE if profiling else 0
+        self.cl = cl.CommandQueue(device.context, properties=properties)
+        self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self.cl))
+
+    def _checked(self, nbytes: int) -> int:
+        limit = self.device.target.max_allocation
+        if nbytes > limit:
+            raise DeviceError(f"A tensor needs {nbytes:,} bytes, but the device allocates at most {limit:,}.")
+        return max(nbytes, 1)  # OpenCL has no empty buffers.
+
+    def allocate(self, nbytes: int) -> Any:
+        """A buffer to keep."""
+        return cl.Buffer(self.device.context, cl.mem_flags.READ_WRITE, self._checked(nbytes))
+
+    def empty(self, shape: Sequence[int], dtype: DataType) -> TensorHandle:
+        nbytes = self._checked(math.prod(shape) * dtype.itemsize)
+        return TensorHandle(self._pool.allocate(nbytes), tuple(shape), dtype)
+
+    def write(self, buffer: Any, array: Any) -> None:
+        if array.size:
+            cl.enqueue_copy(self.cl, buffer, _bytes_of(np.ascontiguousarray(array)))
+
+    def upload(self, array: Any) -> TensorHandle:
+        handle = self.empty(array.shape, DataType.from_numpy(array.dtype))
+        self.write(handle.buffer, array)
+        return handle
+
+    def download(self, handle: TensorHandle) -> Any:
+        array = np.empty(handle.shape, handle.dtype.numpy)
+        if array.size:
+            cl.enqueue_copy(self.cl, _bytes_of(array), handle.buffer)
+        return array
+
+    def copy(self, handle: TensorHandle) -> TensorHandle:
+        twin = self.empty(handle.shape, handle.dtype)
+        if handle.nbytes:
+            cl.enqueue_copy(self.cl, twin.buffer, handle.buffer, byte_count=handle.nbytes)
+        return twin
+
+    def as_array(self, handle: TensorHandle) -> Any:
+        """The tensor as a pyopencl array, with no copy."""
+        return pyopencl.array.Array(self.cl, handle.shape, handle.dtype.numpy, data=handle.buffer)
+
+    def finish(self) -> None:
+        self.cl.finish()
+
+    def release(self) -> None:
+        """Give the pool's idle buffers back to the driver."""
+        self._pool.free_held()
+
+
+def _bytes_of(array: Any) -> Any:
+    # The buffer protocol does not know the types of ml_dtypes.
+    return array.reshape(-1).view(np.uint8)
+
+
+class Launch:
+    """A kernel object of its own with its arguments set, ready to be enqueued again and again."""
+
+    __slots__ = ("global_size", "kernel", "local_size")
+
+    def __init__(self, program: Any, name: str, local_size: tuple[int, ...]) -> None:
+        self.kernel = cl.Kernel(program, name)
+        self.local_size = local_size
+        self.global_size = local_size
