@@ -164,3 +164,11 @@ def _pinned(e: Expr) -> Any:
     if not e.dtype.is_float:
         return int(_as_size(e))
     return Evaluator({s: int(Index.of(s)) for s in symbols_in(e)}, evaluate)[e]
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    """Whether a tensor is a constant, or shape arithmetic, and so needs no kernel."""
+    if tensor.constant or not tensor.dtype.is_integer:
+        return tensor.constant
+    behind = ancestors([tensor], lambda t: t.constant or not _small(t))
+    return all(t.constant or (isinstance(t, Map) and _small(t)) for t in behind)

@@ -12,7 +12,7 @@ import pyopencl as cl
 import pyopencl.array
 import pyopencl.tools
 
-from gpufsa.core.errors import DeviceError
+from gpufsa.core.errors import DeviceError, InputError
 from gpufsa.core.types import DataType
 from gpufsa.opencl.device import Device
 
@@ -59,7 +59,25 @@ class Queue:
 
     def upload(self, array: Any) -> TensorHandle:
         handle = self.empty(array.shape, DataType.from_numpy(array.dtype))
-        self.write(handle.buffer, array)
+        self.write(handle.buffer, array.astype(handle.dtype.numpy, copy=False))
+        return handle
+
+    def adopt(self, array: Any) -> TensorHandle:
+        """A NumPy or pyopencl array as a tensor on this queue's device."""
+        if not isinstance(array, pyopencl.array.Array):
+            return self.upload(array)
+        if array.context != self.device.context:
+            raise InputError("A pyopencl array is from another context: create it on the session's queue.")
+        if not array.flags.c_contiguous:
+            raise InputError("A pyopencl array is not contiguous in row-major order.")
+        if array.queue is not None and array.queue != self.cl:
+            array.queue.finish()
+        dtype = DataType.from_numpy(array.dtype)
+        if array.size and not array.offset:
+            return TensorHandle(array.base_data, array.shape, dtype)
+        handle = self.empty(array.shape, dtype)
+        if array.size:
+            cl.enqueue_copy(self.cl, handle.buffer, array.base_data, src_offset=array.offset, byte_count=array.nbytes)
         return handle
 
     def download(self, handle: TensorHandle) -> Any:
@@ -99,4 +117,4 @@ class Launch:
     def __init__(self, program: Any, name: str, local_size: tuple[int, ...]) -> None:
         self.kernel = cl.Kernel(program, name)
         self.local_size = local_size
-        self.global_size = local_size
+        self.global_size: tuple[int, ...] = ()

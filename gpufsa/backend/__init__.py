@@ -1,0 +1,1 @@
+"""Whole ONNX models: loading, partitioning, sessions and the adapters to other frameworks."""

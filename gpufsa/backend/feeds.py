@@ -1,0 +1,96 @@
+"""The edge of a session: checking what comes in, and handing out results that nothing else holds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+import pyopencl.array
+
+from gpufsa.backend.patterns import RunValue, dtype_of
+from gpufsa.core.errors import InputError
+from gpufsa.core.graph import Value
+from gpufsa.core.types import DataType, Dim, show_shape
+from gpufsa.opencl.queue import Queue, TensorHandle
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output as onnxruntime describes it; `type` is such as "tensor(float)"."""
+
+    name: str
+    type: str
+    shape: list[Dim]
+
+    @staticmethod
+    def of(value: Value) -> NodeArg:
+        text = f"tensor({onnx.TensorProto.DataType.Name(value.dtype.code if value.dtype else 0).lower()})"
+        for container in reversed(value.container.split()):
+            text = f"{container}({text})"
+        return NodeArg(value.name, text, list(value.shape or ()))
+
+
+def accept(inputs: Mapping[str, Value], given: Mapping[str, Any], queue: Queue) -> dict[Value, RunValue]:
+    """Check feeds against the model's inputs."""
+    for name in given:
+        if name not in inputs:
+            raise InputError(f"The model has no input {name!r}. It has {list(inputs)}.")
+    feeds = {}
+    for name, value in inputs.items():
+        data = given.get(name)
+        if data is not None and "seq" in value.container:
+            feeds[value] = [_tensor(value, item, queue) for item in data]
+        elif data is not None:
+            feeds[value] = _tensor(value, data, queue)
+        elif "optional" in value.container:
+            feeds[value] = None
+        elif value.constant is None:
+            raise InputError(f"Input {name!r} is missing.")
+    return feeds
+
+
+def _tensor(value: Value, data: Any, queue: Queue) -> RunValue:
+    if isinstance(data, pyopencl.array.Array):
+        data = queue.adopt(data)
+    elif isinstance(data, np.ndarray | np.generic):
+        data = np.asarray(data, data.dtype.newbyteorder("=") if not data.dtype.isnative else None)
+    else:
+        try:
+            data = np.asarray(data, value.dtype and value.dtype.numpy)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise InputError(f"Input {value.name!r} is not an array of {value.dtype}: {error}.") from error
+    if value.dtype and dtype_of(data) is not value.dtype:
+        raise InputError(f"Input {value.name!r} is {dtype_of(data)}, but the model takes {value.dtype}.")
+    if value.shape is not None and "seq" not in value.container:
+        pairs = zip(value.shape, data.shape, strict=False)
+        if len(value.shape) != len(data.shape) or any(isinstance(a, int) and a != b for a, b in pairs):
+            raise InputError(
+                f"Input {value.name!r} has shape {show_shape(data.shape)},"
+                f" but the model takes {show_shape(value.shape)}."
+            )
+    return data
+
+
+def deliver(results: Sequence[RunValue], feeds: Sequence[RunValue], queue: Queue, on_device: bool) -> list[Any]:
+    """Results as arrays that share memory with no feed, constant or other result."""
+    held = {id(item) for feed in feeds for item in (feed if isinstance(feed, list) else [feed])}
+
+    def own(result: RunValue) -> Any:
+        if isinstance(result, list):
+            return [own(item) for item in result]
+        if isinstance(result, TensorHandle):
+            if not on_device:
+                return queue.download(result)
+            shared = id(result) in held
+            held.add(id(result))
+            return queue.as_array(queue.copy(result) if shared else result)
+        if not isinstance(result, np.ndarray):
+            return result
+        if on_device and dtype_of(result) is not DataType.STRING:
+            return queue.as_array(queue.upload(result))
+        return np.array(result, order="C")
+
+    return [own(result) for result in results]

@@ -1,0 +1,80 @@
+"""InferenceSession: an ONNX model, ready to run."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpufsa.backend import fallback as fallbacks
+from gpufsa.backend.feeds import NodeArg, accept, deliver
+from gpufsa.backend.loader import ModelSource, load
+from gpufsa.backend.runner import Runner
+from gpufsa.core.errors import InputError, ModelError, UnsupportedError
+from gpufsa.core.target import Precision
+from gpufsa.layer_support.analysis import Analysis
+from gpufsa.workloads.factory import WorkloadFactory
+
+
+class InferenceSession:
+    """Runs an ONNX model on an OpenCL device, with the interface of onnxruntime's class.
+
+    `device` is "gpu", "cpu", an index, part of a name or a pyopencl device. "tf32" and "fp16"
+    allow narrower arithmetic inside the model. With `fallback`, layers that the device cannot
+    run go to onnxruntime; without, they are an error.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        device: Any = None,
+        precision: Precision = "fp32",
+        fallback: bool = True,
+        fusion: bool = True,
+        *,
+        profiling: bool = False,
+    ) -> None:
+        loaded = load(model)
+        self._factory = WorkloadFactory(device, precision, fusion, profiling=profiling)
+        graph = loaded.graph
+        analysis = Analysis(self._factory.target, loaded.infer_types)
+        analysis.graph(graph)
+        refused = [layer for layer in graph.layers if not analysis.statuses[layer]]
+        reasons = [f"{layer}: {analysis.statuses[layer].reason}." for layer in refused]
+        if refused and refused[0] in analysis.malformed:
+            raise ModelError(reasons[0])
+        if refused and not fallback:
+            raise UnsupportedError("\n  ".join([f"{len(refused)} of the model's layers cannot run on the device:", *reasons]))
+        if refused:
+            graph = fallbacks.split(loaded, refused, analysis)
+        self._runner = Runner(graph, self._factory)
+        self._inputs = {value.name: value for value in graph.inputs}
+        self._outputs = {value.name: position for position, value in enumerate(graph.outputs)}
+
+    @property
+    def queue(self) -> Any:
+        """The pyopencl queue that runs use."""
+        return self._factory.queue.cl
+
+    def get_inputs(self) -> list[NodeArg]:
+        return [NodeArg.of(value) for value in self._inputs.values() if value.constant is None]
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return [NodeArg.of(value) for value in self._inputs.values() if value.constant is not None]
+
+    def get_outputs(self) -> list[NodeArg]:
+        return [NodeArg.of(value) for value in self._runner.graph.outputs]
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], *, on_device: bool = False
+    ) -> list[Any]:
+        """The named outputs, or all: NumPy arrays, or with `on_device` pyopencl arrays on `queue`."""
+        for name in output_names or ():
+            if name not in self._outputs:
+                raise InputError(f"The model has no output {name!r}. It has {list(self._outputs)}.")
+        queue = self._factory.queue
+        with self._factory.lock:
+            feeds = accept(self._inputs, input_feed, queue)
+            results = self._runner.run(feeds)
+            if output_names:
+                results = [results[self._outputs[name]] for name in output_names]
+            return deliver(results, list(feeds.values()), queue, on_device)

@@ -1,0 +1,1 @@
+"""From primitives to launches: fusion, layouts, kernels, the memory plan and execution."""

@@ -1,0 +1,54 @@
+"""What workloads are built with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gpufsa.core.graph import Layer
+from gpufsa.core.target import Precision, Target
+from gpufsa.core.tensor import Routine
+from gpufsa.workloads.codegen.writer import Kernel, KernelWriter
+from gpufsa.workloads.layout import Storage
+
+Schedule = TypeVar("Schedule")
+# Given a description of the work and its schedules, best first, picks one by position.
+Chooser = Callable[[str, Sequence[object]], int]
+
+
+@dataclass(frozen=True)
+class Builder:
+    """The device, layouts and options for one group's kernels."""
+
+    target: Target
+    storage: Storage
+    precision: Precision = "fp32"
+    layers: tuple[Layer, ...] = ()
+    chooser: Chooser | None = None
+
+    def writer(self) -> KernelWriter:
+        return KernelWriter(self.storage, self.target, self.layers)
+
+    def choose(self, work: str, schedules: Sequence[Schedule]) -> Schedule:
+        """The first schedule, unless tuning or a driver's refusal speaks for another."""
+        return schedules[self.chooser(work, schedules) if self.chooser else 0]
+
+    def threads(self, wanted: int = 256) -> int:
+        """A work-group size: a power of two that the device allows. CPUs do best with one."""
+        limit = 1 << self.target.max_work_group.bit_length() - 1
+        return 1 if self.target.is_cpu else min(wanted, limit)
+
+
+RoutineBuilder = Callable[[Routine, Builder], list[Kernel]]
+ROUTINES: dict[str, RoutineBuilder] = {}
+
+
+def routine_workload(kind: str) -> Callable[[RoutineBuilder], RoutineBuilder]:
+    """Register the function that makes the kernels for routines of one kind."""
+
+    def register(function: RoutineBuilder) -> RoutineBuilder:
+        ROUTINES[kind] = function
+        return function
+
+    return register

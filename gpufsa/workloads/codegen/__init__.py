@@ -1,0 +1,1 @@
+"""Writing OpenCL C from expressions and templates."""

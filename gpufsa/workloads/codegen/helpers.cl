@@ -1,0 +1,180 @@
+{# Functions that kernels share. Each macro defines the function `name`. #}
+
+{% macro floor_div(name) %}
+int {{ name }}(int a, int b) { return a / b - (a % b < 0); }
+{% endmacro %}
+
+{% macro floor_mod(name) %}
+int {{ name }}(int a, int b) { return a % b + (a % b < 0 ? b : 0); }
+{% endmacro %}
+
+{# Dividing by zero, or the lowest value by -1, would stop a CPU device with a signal. #}
+{% macro integer_div(name, T) %}
+{{ T }} {{ name }}({{ T }} a, {{ T }} b) {
+  {% if T[0] != "u" %}
+  if (b == -1) return as_{{ T }}(0 - as_u{{ T }}(a));
+  {% endif %}
+  return b == 0 ? 0 : a / b;
+}
+{% endmacro %}
+
+{% macro integer_rem(name, T) %}
+{{ T }} {{ name }}({{ T }} a, {{ T }} b) { return b == 0{{ " || b == -1" if T[0] != "u" }} ? 0 : a % b; }
+{% endmacro %}
+
+{% macro integer_pow(name, T) %}
+{{ T }} {{ name }}({{ T }} base, {{ T }} exponent) {
+  if (exponent < 0) return base == 1 ? 1 : base == -1 ? 1 - 2 * (exponent & 1) : 0;
+  ulong result = 1, factor = base;
+  for (; exponent; exponent >>= 1, factor *= factor) {
+    if (exponent & 1) result *= factor;
+  }
+  return result;
+}
+{% endmacro %}
+
+{% macro integer_shl(name, T) %}
+{{ T }} {{ name }}({{ T }} a, {{ T }} n) { return (ulong)n < 8 * sizeof a ? (ulong)a << n : 0; }
+{% endmacro %}
+
+{% macro integer_shr(name, T) %}
+{{ T }} {{ name }}({{ T }} a, {{ T }} n) { return (ulong)n < 8 * sizeof a ? a >> n : a < 0 ? -1 : 0; }
+{% endmacro %}
+
+{% macro round_half(name, width) %}
+{% set n = lanes(width) %}
+float{{ n }} {{ name }}(float{{ n }} x) {
+  ushort{{ n }} bits;
+  vstore_half{{ n }}_rte(x, 0, (half *)&bits);
+  return vload_half{{ n }}(0, (half *)&bits);
+}
+{% endmacro %}
+
+{% macro double_to_half(name) %}
+float {{ name }}(double x) {
+  ushort bits;
+  vstore_half_rte(x, 0, (half *)&bits);
+  return vload_half(0, (half *)&bits);
+}
+{% endmacro %}
+
+{% macro half_bits(name) %}
+ushort {{ name }}(float x) {
+  ushort bits;
+  vstore_half_rte(x, 0, (half *)&bits);
+  return bits;
+}
+{% endmacro %}
+
+{% macro half_from_bits(name) %}
+float {{ name }}(ushort bits) { return vload_half(0, (half *)&bits); }
+{% endmacro %}
+
+{# Exponent bits, mantissa bits, bias, the largest finite code, and the codes for overflow and NaN. #}
+{% set SMALL_FLOATS = {
+  "F8E4M3FN": (4, 3, 7, 126, 127, 127),
+  "F8E4M3FNUZ": (4, 3, 8, 127, 128, 128),
+  "F8E5M2": (5, 2, 15, 123, 124, 126),
+  "F8E5M2FNUZ": (5, 2, 16, 127, 128, 128),
+  "F6E2M3": (2, 3, 1, 31, 31, 32),
+  "F6E3M2": (3, 2, 3, 31, 31, 32),
+  "F4E2M1": (2, 1, 1, 7, 7, 8),
+} %}
+
+{% macro encode(name, kind) %}
+{% if kind == "BF16" %}
+ushort {{ name }}(float x) {
+  const uint bits = as_uint(x);
+  return isnan(x) ? bits >> 16 | 64 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+{% elif kind == "F8E8M0" %}
+uchar {{ name }}(float x) {
+  const uint bits = as_uint(x);
+  if (bits == 0 || bits >= 0x7f800000) return 255;
+  return bits <= 0x400000 ? 0 : (bits + 0x400000) >> 23;
+}
+{% else %}
+{% set E, M, bias, largest, overflow, nan = SMALL_FLOATS[kind] %}
+uchar {{ name }}(float x) {
+  const uint sign = as_uint(x) >> 31 << {{ E + M }};
+  if (isnan(x)) return {{ nan }}{{ " ^ sign" if E + M < 7 else " | sign" }};
+  const float size = fmin(fabs(x), 1e9f);
+  const int exponent = max((int)(as_uint(size) >> 23) - 127, {{ 1 - bias }});
+  const uint code = ((exponent + {{ bias - 1 }}) << {{ M }}) + (uint)rint(ldexp(size, {{ M }} - exponent));
+  {% if kind.endswith("UZ") %}
+  if (code == 0) return 0;
+  {% endif %}
+  return (code > {{ largest }} ? {{ overflow }} : code) | sign;
+}
+{% endif %}
+{% endmacro %}
+
+{% macro decode(name, kind) %}
+{% if kind == "BF16" %}
+float {{ name }}(ushort bits) { return as_float((uint)bits << 16); }
+{% elif kind == "F8E8M0" %}
+float {{ name }}(uchar bits) { return bits == 255 ? NAN : as_float(bits ? (uint)bits << 23 : 0x400000u); }
+{% else %}
+{% set E, M, bias, largest, overflow, nan = SMALL_FLOATS[kind] %}
+float {{ name }}(uchar bits) {
+  const int code = bits & {{ 2 ** (E + M) - 1 }}, exponent = code >> {{ M }};
+  const int mantissa = (code & {{ 2 ** M - 1 }}) + (exponent ? {{ 2 ** M }} : 0);
+  float size = ldexp((float)mantissa, max(exponent, 1) - {{ bias + M }});
+  {% if kind.endswith("UZ") %}
+  if (bits == 128) return NAN;
+  {% elif E + M == 7 %}
+  if (code > {{ largest }}) size = code == {{ nan }} || code != {{ overflow }} ? NAN : INFINITY;
+  {% endif %}
+  return bits >> {{ E + M }} & 1 ? -size : size;
+}
+{% endif %}
+{% endmacro %}
+
+{# x = n ln 2 + r; a Taylor polynomial in r; and 2^n in two halves, so that both ends of the range work. #}
+{% macro exp(name, width) %}
+{% set F, I = "float" ~ lanes(width), "int" ~ lanes(width) %}
+__attribute__((always_inline)) {{ F }} {{ name }}({{ F }} x) {
+  x = x > 89.0f ? ({{ F }})(89.0f) : x;
+  x = x < -104.0f ? ({{ F }})(-104.0f) : x;
+  const {{ F }} rounded = x * 1.44269504f + 12582912.0f;
+  const {{ I }} n = as_{{ I }}(rounded) - 0x4b400000;
+  const {{ F }} steps = rounded - 12582912.0f;
+  {{ F }} r = steps * -0.693359375f + x;
+  r = steps * 2.12194440e-4f + r;
+  {{ F }} p = r * (1.0f / 5040) + 1.0f / 720;
+  {% for factorial in (120, 24, 6, 2, 1, 1) %}
+  p = p * r + 1.0f / {{ factorial }};
+  {% endfor %}
+  // Results below the normal range become zero: denormal arithmetic is very slow.
+  const {{ I }} low = n < -125 ? ({{ I }})(-127) : n >> 1;
+  return p * as_{{ F }}((low + 127) << 23) * as_{{ F }}((n - (n >> 1) + 127) << 23);
+}
+{% endmacro %}
+
+{% macro tanh(name, width) %}
+{% set F, I = "float" ~ lanes(width), "int" ~ lanes(width) %}
+{% set exponential = helper("exp", width) %}
+__attribute__((always_inline)) {{ F }} {{ name }}({{ F }} x) {
+  const {{ I }} sign = as_{{ I }}(x) & (int)0x80000000;
+  const {{ F }} size = as_{{ F }}(as_{{ I }}(x) ^ sign), s = x * x;
+  const {{ F }} far = 1.0f - 2.0f / ({{ exponential }}(size + size) + 1.0f);
+  // Near zero that difference cancels; the series does not.
+  const {{ F }} series = (((s * (62.0f / 2835) - 17.0f / 315) * s + 2.0f / 15) * s - 1.0f / 3) * s;
+  return size < 0.3f ? series * x + x : as_{{ F }}(as_{{ I }}(far) | sign);
+}
+{% endmacro %}
+
+{# Abramowitz and Stegun's formula 7.1.26, and the series near zero. #}
+{% macro erf(name, width) %}
+{% set F, I = "float" ~ lanes(width), "int" ~ lanes(width) %}
+{% set exponential = helper("exp", width) %}
+__attribute__((always_inline)) {{ F }} {{ name }}({{ F }} x) {
+  const {{ I }} sign = as_{{ I }}(x) & (int)0x80000000;
+  const {{ F }} size = as_{{ F }}(as_{{ I }}(x) ^ sign), s = x * x;
+  const {{ F }} t = 1.0f / (size * 0.3275911f + 1.0f);
+  const {{ F }} p = (((t * 1.061405429f - 1.453152027f) * t + 1.421413741f) * t - 0.284496736f) * t + 0.254829592f;
+  const {{ F }} far = 1.0f - p * t * {{ exponential }}(s > 30.0f ? ({{ F }})(-30.0f) : -s);
+  const {{ F }} series = (((s * (1.0f / 216) - 1.0f / 42) * s + 0.1f) * s - 1.0f / 3) * s + 1.0f;
+  return size < 0.35f ? series * x * 1.12837917f : as_{{ F }}(as_{{ I }}(far) | sign);
+}
+{% endmacro %}

@@ -1,0 +1,167 @@
+"""A plan on a device: launches whose arguments are set once and then replayed."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from gpufsa.core.errors import BuildError, DeviceError, InputError
+from gpufsa.core.expr import Check
+from gpufsa.core.sizes import Size, Symbol, value_of
+from gpufsa.core.tensor import Tensor
+from gpufsa.opencl.queue import Launch, Queue, TensorHandle
+from gpufsa.workloads.codegen.writer import Kernel, SizeArgument
+from gpufsa.workloads.folding import fingerprint
+from gpufsa.workloads.kinds.constant import ConstantWorkload
+from gpufsa.workloads.plan import Plan
+
+# Kernels index with 32 bits; the margin is for tiles that overhang an edge.
+MAX_ELEMENTS = 2**31 - 2**20
+
+
+class Workspace:
+    """What the plans on one queue share: constants, and the buffers for intermediates.
+
+    Set `trace` to a list to get each launch as (kernel, event, values of the symbols).
+    """
+
+    def __init__(self, queue: Queue) -> None:
+        self.queue = queue
+        self.slots: list[Any] = []
+        self.trace: list[tuple[Kernel, Any, Mapping[Symbol, int]]] | None = None
+        self.executables: weakref.WeakSet[Executable] = weakref.WeakSet()
+        self.constants: weakref.WeakValueDictionary[str, ConstantWorkload] = weakref.WeakValueDictionary()
+
+    def constant(self, tensor: Tensor) -> ConstantWorkload:
+        return self.constants.setdefault(fingerprint(tensor), ConstantWorkload(tensor))
+
+    def reserve(self, sizes: Mapping[int, int]) -> None:
+        """Grow the slots to at least these sizes."""
+        self.slots += [None] * (len(sizes) - len(self.slots))
+        for slot, nbytes in sizes.items():
+            old = self.slots[slot]
+            if old is None or old.size < nbytes:
+                for executable in self.executables:
+                    executable.unbind()
+                # A sequence that grows by a token a run should not reallocate every time.
+                roomy = min(old.size * 5 // 4 if old else 0, self.queue.device.target.max_allocation)
+                self.slots[slot] = old = None
+                self.slots[slot] = self.queue.allocate(max(nbytes, roomy))
+
+
+class Executable:
+    """Runs a plan. Only one thread at a time may use the executables of a workspace."""
+
+    def __init__(self, plan: Plan, workspace: Workspace) -> None:
+        self.plan, self.workspace = plan, workspace
+        kernels = plan.kernels
+        helpers = {name: text for kernel in kernels for name, text in kernel.helpers.items()}
+        programs = workspace.queue.device.programs({k.name: k.source for k in kernels}, helpers)
+        self._launches = [Launch(programs[k.name], k.name, k.local_size) for k in kernels]
+        # Each argument, with the kernel objects and positions that take it.
+        self._uses: dict[Any, list[tuple[Any, int]]] = {}
+        for kernel, launch in zip(kernels, self._launches, strict=True):
+            position = 0
+            for argument in kernel.arguments:
+                self._uses.setdefault(argument, []).append((launch.kernel, position))
+                position += 2 if isinstance(argument, Check) else 1
+        tensors = [t for t in self._uses if isinstance(t, Tensor)]
+        self._constants = {t: workspace.constant(t) for t in tensors if t.constant}
+        own = {*self._constants, *plan.memory.slots, *plan.outputs}
+        self.inputs = [t for t in tensors if t not in own]
+        self._checks = [check for check in self._uses if isinstance(check, Check)]
+        self._status: Any = None
+        self._bound: Mapping[Symbol, int] | None = None
+        self._shapes: dict[Tensor, tuple[int, ...]] = {}
+        workspace.executables.add(self)
+
+    def unbind(self) -> None:
+        self._bound = None
+
+    def run(self, sizes: Mapping[Symbol, int], inputs: Mapping[Tensor, TensorHandle]) -> dict[Tensor, TensorHandle]:
+        """Enqueue the launches and return the outputs. It waits only if the plan has checks."""
+        queue = self.workspace.queue
+        try:
+            if sizes != self._bound:
+                self._bind(sizes)
+            outputs = {t: queue.empty(shape, t.dtype) for t, shape in self._shapes.items()}
+            for tensor in self.inputs:
+                self._set(tensor, inputs[tensor].buffer)
+            for tensor, handle in outputs.items():
+                self._set(tensor, handle.buffer)
+            self._enqueue(sizes)
+            if self._checks:
+                self._verify()
+        except cl.Error as error:
+            self._status = self._bound = None
+            refused = error.code in (cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.OUT_OF_RESOURCES)
+            raise (BuildError if refused else DeviceError)(f"{queue.device.target.name} failed: {error}") from error
+        return outputs
+
+    def _enqueue(self, sizes: Mapping[Symbol, int]) -> None:
+        queue, trace, enqueue = self.workspace.queue.cl, self.workspace.trace, cl.enqueue_nd_range_kernel
+        for kernel, launch in zip(self.plan.kernels, self._launches, strict=True):
+            if launch.global_size:
+                event = enqueue(queue, launch.kernel, launch.global_size, launch.local_size)
+                if trace is not None:
+                    trace.append((kernel, event, sizes))
+
+    def _set(self, argument: Any, value: Any) -> None:
+        for kernel, position in self._uses.get(argument, ()):
+            kernel.set_arg(position, value)
+
+    def _verify(self) -> None:
+        status, queue = np.zeros(1, np.int32), self.workspace.queue
+        cl.enqueue_copy(queue.cl, status, self._status)
+        if status[0]:
+            self._status = self._bound = None
+            check = self._checks[-status[0]]
+            raise InputError(f"{check.layer}: {check.problem}.")
+
+    def _bind(self, sizes: Mapping[Symbol, int]) -> None:
+        self._bound = None
+        plan, workspace = self.plan, self.workspace
+        known: dict[Size, int] = {}
+
+        def number(size: Size) -> int:
+            if size not in known:
+                known[size] = int(value_of(size, sizes))
+            return known[size]
+
+        needs: dict[int, int] = {}
+        for tensor in (*plan.outputs, *self.inputs, *self._constants, *plan.memory.slots):
+            elements = math.prod(map(number, tensor.shape))
+            if elements > MAX_ELEMENTS:
+                raise DeviceError(f"{tensor.layer or 'A tensor'}: {elements:,} elements are more than kernels can index.")
+            if (slot := plan.memory.slots.get(tensor)) is not None:
+                needs[slot] = max(needs.get(slot, 0), elements * plan.storage[tensor].dtype.itemsize)
+        workspace.reserve(needs)
+        for tensor, slot in plan.memory.slots.items():
+            self._set(tensor, workspace.slots[slot])
+        for tensor, constant in self._constants.items():
+            self._set(tensor, constant.execute(workspace.queue))
+        for argument in self._uses:
+            if isinstance(argument, SizeArgument):
+                self._set(argument, np.int64(number(argument.size)).astype("i8" if argument.wide else "i4"))
+        if self._checks and self._status is None:
+            self._bind_checks()
+        for kernel, launch in zip(plan.kernels, self._launches, strict=True):
+            size = tuple(number(n) * step for n, step in zip(kernel.groups, kernel.local_size, strict=True))
+            launch.global_size = size if all(size) else ()
+        self._shapes = {t: tuple(map(number, t.shape)) for t in plan.outputs}
+        self._bound = dict(sizes)
+
+    def _bind_checks(self) -> None:
+        status = self.workspace.queue.allocate(4)
+        self.workspace.queue.write(status, np.zeros(1, np.int32))
+        for earlier, check in enumerate(self._checks):
+            for kernel, position in self._uses[check]:
+                # The highest code stays, so the first layer at fault is the one named.
+                kernel.set_arg(position, status)
+                kernel.set_arg(position + 1, np.int32(len(self._checks) - earlier))
+        self._status = status

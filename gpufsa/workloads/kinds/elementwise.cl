@@ -1,0 +1,13 @@
+const uint item = get_global_id(0);
+if (item >= {{ kernel.size(items) }}) return;
+const int row = item / {{ kernel.size(runs) }};
+{% if run > 1 %}
+const int first = item % {{ kernel.size(runs) }} * {{ run }};
+const int last = min(first + {{ run }}, {{ kernel.size(vectors) }});
+for (int column = first; column < last; ++column) {
+  {{ kernel.store_all(root, stores) }}
+}
+{% else %}
+const int column = item % {{ kernel.size(runs) }};
+{{ kernel.store_all(root, stores) }}
+{% endif %}

@@ -1,0 +1,95 @@
+"""The load and store hooks of product templates, and the packing of constant weights."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gpufsa.core import expr
+from gpufsa.core.evaluate import evaluate
+from gpufsa.core.expr import Expr
+from gpufsa.core.rewrite import substitute
+from gpufsa.core.sizes import Size, hint, terms_of
+from gpufsa.core.tensor import Constant
+from gpufsa.core.types import DataType
+from gpufsa.workloads.builder import Builder
+from gpufsa.workloads.codegen.writer import KernelWriter
+from gpufsa.workloads.folding import fingerprint, is_constant, tabulate, tabulate_constants
+from gpufsa.workloads.groups import Group
+
+
+class Operands:
+    """A group's product at flat positions. Past the matrices' edges, operands read as zero."""
+
+    def __init__(self, group: Group, builder: Builder) -> None:
+        assert group.product is not None
+        self.group, self.product, self.builder = group, group.product, builder
+        self.batches, self.rows, self.columns, self.depth = self.product.sizes
+        self.constant_b = is_constant(self.product.b) and all(
+            isinstance(n, int) for n in (self.batches, self.columns, self.depth)
+        )
+        self._epilogue = tabulate_constants(group.body, self.product.n[-1] if self.product.n else None)
+
+    @property
+    def flops(self) -> Size:
+        return 2 * self.batches * self.rows * self.columns * self.depth
+
+    @property
+    def work(self) -> str:
+        """Names the problem, for tuning."""
+        sizes = "x".join(str(hint(n)) for n in self.product.sizes)
+        return f"product {sizes} taps {len(self.product.k)} {self.product.a.dtype} {self.builder.precision}"
+
+    def runs_along(self, operand: str, axes: str) -> bool:
+        """Whether operand "a" or "b" is contiguous in memory along "m", "n" or "k"."""
+        last = getattr(self.product, axes)[-1:]
+        return bool(last) and self.builder.storage.is_contiguous(getattr(self.product, operand), last[0])
+
+    def run_length(self, operand: str, axes: str, most: int) -> int:
+        """The widest vector, up to `most`, that an operand can be read in along some axes."""
+        if not self.runs_along(operand, axes):
+            return 1
+        *outer, last = getattr(self.product, axes)
+        if not outer and self.builder.target.is_cpu:
+            return most
+        return math.gcd(most, *(coefficient for _, coefficient in terms_of(last.extent)))
+
+    def a(self, batch: Size, m: Size, k: Size) -> Expr:
+        value = self.product.at(self.product.a, batch=batch, m=m, k=k)
+        return expr.select(expr.all_of(m < self.rows, k < self.depth), value, 0)
+
+    def b(self, batch: Size, n: Size, k: Size) -> Expr:
+        value = self.product.at(self.product.b, batch=batch, n=n, k=k)
+        return expr.select(expr.all_of(n < self.columns, k < self.depth), value, 0)
+
+    def store(self, kernel: KernelWriter, batch: Size, m: Size, n: Size, total: str) -> str:
+        """Statements that apply the epilogue to the C variable `total` and store the result."""
+        dtype = self.product.total.dtype
+        body = substitute(self._epilogue, {self.product.total: expr.named(total, dtype, n)})
+        value, *index = self.product.at((body, *self.group.index), batch=batch, m=m, n=n)
+        return kernel.store(self.group.root, index, value, expr.all_of(m < self.rows, n < self.columns))
+
+    def packed(
+        self, columns: int, depth: int, arrange: Callable[[Any], Any], name: str, dtype: DataType | None = None
+    ) -> Constant:
+        """The constant b as `arrange` lays it out, under a `name` for that arrangement.
+
+        `arrange` gets an array of (batches, depth, columns), padded with zeros to multiples
+        of `depth` and `columns`.
+        """
+        product = self.product
+        table = tabulate(product.b, [*product.batch, *product.k, *product.n])
+        stored = dtype or (DataType.F16 if self.builder.precision == "fp16" else table.dtype)
+        batches, k, n = hint(self.batches), hint(self.depth), hint(self.columns)
+        padded = (batches, k + -k % depth, n + -n % columns)
+
+        def read() -> Any:
+            data = np.zeros(padded, stored.numpy)
+            data[:, :k, :n] = evaluate(table).reshape(batches, k, n)
+            return arrange(data)
+
+        shape = arrange(np.broadcast_to(np.False_, padded)).shape
+        return Constant(shape, stored, read, (fingerprint(table), padded, name))

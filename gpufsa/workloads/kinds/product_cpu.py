@@ -1,0 +1,89 @@
+"""Convolutions and matrix products on CPU devices: register tiles of wide vectors, no barriers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from gpufsa.core.sizes import ceil_div, hint
+from gpufsa.workloads.builder import Builder
+from gpufsa.workloads.codegen.writer import Kernel
+from gpufsa.workloads.groups import Group
+from gpufsa.workloads.kinds.operands import Operands
+
+
+@dataclass(frozen=True)
+class CpuSchedule:
+    """A register tile of `rows` by `vectors`; a work-item does `row_tiles` by `column_tiles` of them."""
+
+    rows: int
+    vectors: int
+    row_tiles: int
+    column_tiles: int
+    depth: int
+
+
+def _up(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def schedules(operands: Operands, builder: Builder) -> list[CpuSchedule]:
+    width = builder.target.vector_width
+    registers = 32 if width == 16 else 16
+    batches, m, n, k = map(hint, operands.product.sizes)
+    if not isinstance(operands.rows, int):
+        m = 120  # Any size may come: take one that every tile divides, and that favours none.
+
+    def cost(tile: tuple[int, int]) -> float:
+        rows, vectors = tile
+        # Eight independent sums hide the latency of an FMA; each load takes part of a slot.
+        cycles = max(rows * vectors, 8) + 0.15 * rows + 0.6 * vectors
+        return _up(m, rows) * _up(n, vectors * width) * cycles
+
+    tiles = [(r, v) for v in (1, 2, 3, 4) for r in range(1, 13) if (r + 1) * v + 1 <= registers]
+    found = []
+    for rows, vectors in sorted(tiles, key=cost)[:3]:
+        for limit in (256, 128):
+            all_rows, all_columns = _up(m, rows), _up(n, vectors * width)
+            row_blocks, column_blocks = _up(all_rows, 200 // rows), _up(all_columns, 384 // (vectors * width))
+            # Several equal pieces per core. Splitting columns repeats the packing of a, and
+            # splitting rows the reading of b.
+            units = builder.target.compute_units
+            while (pieces := batches * row_blocks * column_blocks) < 4 * units and (pieces < units or pieces % units):
+                if m / row_blocks > n / column_blocks / 2 and row_blocks < all_rows and isinstance(operands.rows, int):
+                    row_blocks += 1
+                elif column_blocks < all_columns:
+                    column_blocks += 1
+                else:
+                    break
+            depth = _up(_up(k, _up(k, limit)), width) * width if isinstance(operands.depth, int) else limit
+            found.append(
+                CpuSchedule(rows, vectors, _up(all_rows, row_blocks), _up(all_columns, column_blocks), depth)
+            )
+    return list(dict.fromkeys(found))
+
+
+def build(group: Group, builder: Builder) -> list[Kernel]:
+    operands = Operands(group, builder)
+    tile = builder.choose(operands.work, schedules(operands, builder))
+    width = builder.target.vector_width
+    panel = tile.vectors * width
+
+    def panels(b: Any) -> Any:
+        return b.reshape(*b.shape[:2], -1, panel).swapaxes(1, 2)
+
+    row_blocks = ceil_div(operands.rows, tile.rows * tile.row_tiles)
+    column_blocks = ceil_div(operands.columns, panel * tile.column_tiles)
+    kernel = builder.writer().render(
+        "product_cpu.cl",
+        groups=[row_blocks * column_blocks * operands.batches],
+        local_size=[1],
+        flops=operands.flops,
+        operands=operands,
+        weights=operands.packed(panel, 1, panels, f"panels of {panel}") if operands.constant_b else None,
+        tile=tile,
+        W=width,
+        row_blocks=row_blocks,
+        column_blocks=column_blocks,
+    )
+    return [kernel]
