@@ -74,7 +74,9 @@ def _tensor(value: Value, data: Any, queue: Queue) -> RunValue:
     return data
 
 
-def deliver(results: Sequence[RunValue], feeds: Sequence[RunValue], queue: Queue, on_device: bool) -> list[Any]:
+def deliver(
+    results: Sequence[RunValue], feeds: Sequence[RunValue], queue: Queue, on_device: bool
+) -> list[Any]:
     """Results as arrays that share memory with no feed, constant or other result."""
     held = {id(item) for feed in feeds for item in (feed if isinstance(feed, list) else [feed])}
 

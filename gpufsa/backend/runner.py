@@ -192,7 +192,9 @@ class Runner:
         executable = self.factory.executable(computed)
         handed_on = {t: Input(t.shape, t.dtype) for t in executable.plan.outputs}
         if waiting and not (steps or handed_on):
-            raise ModelError(f"{waiting[0]}: it needs values on the host that are too large or never computed.")
+            raise ModelError(
+                f"{waiting[0]}: it needs values on the host that are too large or never computed."
+            )
         lowered = {v: _replaced(item, handed_on) for v, item in lowered.items()}
         produced = [v for layer in steps for v in layer.outputs if v is not None]
         rest = [layer for layer in waiting if layer not in lowering.steps]

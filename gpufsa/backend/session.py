@@ -43,7 +43,9 @@ class InferenceSession:
         if refused and refused[0] in analysis.malformed:
             raise ModelError(reasons[0])
         if refused and not fallback:
-            raise UnsupportedError("\n  ".join([f"{len(refused)} of the model's layers cannot run on the device:", *reasons]))
+            raise UnsupportedError(
+                "\n  ".join([f"{len(refused)} of the model's layers cannot run on the device:", *reasons])
+            )
         if refused:
             graph = fallbacks.split(loaded, refused, analysis)
         self._runner = Runner(graph, self._factory)

@@ -36,9 +36,7 @@ class Rewriter:
     expression and returns it or another.
     """
 
-    def __init__(
-        self, values: Mapping[Any, Any], change: Callable[[Expr], Expr] | None = None
-    ) -> None:
+    def __init__(self, values: Mapping[Any, Any], change: Callable[[Expr], Expr] | None = None) -> None:
         self._done = {id(key): (key, value) for key, value in values.items()}
         self._change = change
         only_variables = change is None and all(isinstance(key, Atom) for key in values)

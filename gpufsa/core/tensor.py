@@ -229,14 +229,10 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
 def pointwise(function: Callable[..., Any], *operands: Any) -> Tensor:
     """Apply a function of expressions across broadcast tensors; numbers pass as they are."""
     shape = broadcast_shapes(*(o.shape for o in operands if isinstance(o, Tensor)))
-    return Map(
-        shape, lambda i: function(*(o.broadcast(i) if isinstance(o, Tensor) else o for o in operands))
-    )
+    return Map(shape, lambda i: function(*(o.broadcast(i) if isinstance(o, Tensor) else o for o in operands)))
 
 
-def ancestors(
-    roots: Iterable[Tensor], stop: Callable[[Tensor], bool] = lambda _: False
-) -> list[Tensor]:
+def ancestors(roots: Iterable[Tensor], stop: Callable[[Tensor], bool] = lambda _: False) -> list[Tensor]:
     """Some tensors and all they depend on, sources first. Nothing behind `stop` is visited."""
     found: set[Tensor] = set()
     stack = list(roots)

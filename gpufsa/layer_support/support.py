@@ -19,7 +19,11 @@ OutputInfo = TensorInfo | Sequence[TensorInfo] | None
 
 
 def lower_call(
-    analysis: Analysis, op: str, inputs: Sequence[Tensor | None], output: OutputInfo, attributes: Mapping[str, Any]
+    analysis: Analysis,
+    op: str,
+    inputs: Sequence[Tensor | None],
+    output: OutputInfo,
+    attributes: Mapping[str, Any],
 ) -> tuple[Status, list[Tensor]]:
     """Lower one operator, named "Op" or "domain.Op", and check it against the outputs given."""
     domain, _, name = op.rpartition(".")
@@ -29,7 +33,9 @@ def lower_call(
     layer = Layer(name, values, domain=domain, attributes={k: _attribute(v) for k, v in attributes.items()})
     schema = schema_of(layer)
     count = len(wanted) or attributes.get("num_outputs") or len(attributes.get("split", ()))
-    layer.outputs = tuple(Value(f"output {i}") for i in range(count or max(schema.min_output if schema else 1, 1)))
+    layer.outputs = tuple(
+        Value(f"output {i}") for i in range(count or max(schema.min_output if schema else 1, 1))
+    )
     status = analysis.layer(layer)
     if not status:
         return Status(False, f"{layer}: {status.reason}."), []
@@ -51,7 +57,9 @@ class LayerSupport:
     def __init__(self, target: Target) -> None:
         self.target = target
 
-    def is_supported(self, op: str, inputs: Sequence[Any], output: OutputInfo = None, **attributes: Any) -> Status:
+    def is_supported(
+        self, op: str, inputs: Sequence[Any], output: OutputInfo = None, **attributes: Any
+    ) -> Status:
         """Whether an operator is legal on these inputs.
 
         An input is a TensorInfo, None for one left out, or an array where its values matter,

@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,10 +16,22 @@ from gpufsa.core.errors import BuildError
 from gpufsa.core.target import Target
 
 MAX_CACHED_KERNELS = 4096
+_WIDE_VECTOR_PROBE = """
+#if defined(__AVX2__) && !defined(__AVX512F__)
+kernel void no(void) {}
+#else
+kernel void yes(void) {}
+#endif
+"""
+_PTX_PROBE = """
+kernel void yes(global uint *x) { asm volatile("mov.u32 %0, %%laneid;" : "=r"(x[0])); }
+"""
 
 
 def kind_of(device: Any) -> str:
-    return "gpu" if device.type & cl.device_type.GPU else "cpu" if device.type & cl.device_type.CPU else "other"
+    return (
+        "gpu" if device.type & cl.device_type.GPU else "cpu" if device.type & cl.device_type.CPU else "other"
+    )
 
 
 def target_of(device: Any) -> Target:
@@ -55,6 +68,24 @@ class Device:
     @cached_property
     def context(self) -> Any:
         return cl.Context([self.cl])
+
+    @cached_property
+    def probed(self) -> Target:
+        """The target, less what the compiler turns out not to offer. This may build a program."""
+        target = self.target
+        # An LLVM older than the CPU compiles for AVX2 while the device reports 16 lanes, and
+        # its built-in functions then crash on vectors of that width.
+        if target.is_cpu and target.vector_width > 8 and not self._compiles(_WIDE_VECTOR_PROBE):
+            target = replace(target, vector_width=8)
+        if target.ptx and not self._compiles(_PTX_PROBE):
+            target = replace(target, ptx=0)
+        return target
+
+    def _compiles(self, source: str) -> bool:
+        try:
+            return "yes" in self.build(source).kernel_names
+        except BuildError:
+            return False
 
     def programs(self, sources: Mapping[str, str], helpers: Mapping[str, str]) -> dict[str, Any]:
         """The program that holds each kernel. Those not built before are built together.

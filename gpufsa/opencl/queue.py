@@ -77,7 +77,9 @@ class Queue:
             return TensorHandle(array.base_data, array.shape, dtype)
         handle = self.empty(array.shape, dtype)
         if array.size:
-            cl.enqueue_copy(self.cl, handle.buffer, array.base_data, src_offset=array.offset, byte_count=array.nbytes)
+            cl.enqueue_copy(
+                self.cl, handle.buffer, array.base_data, src_offset=array.offset, byte_count=array.nbytes
+            )
         return handle
 
     def download(self, handle: TensorHandle) -> Any:

@@ -83,7 +83,9 @@ class Executable:
     def unbind(self) -> None:
         self._bound = None
 
-    def run(self, sizes: Mapping[Symbol, int], inputs: Mapping[Tensor, TensorHandle]) -> dict[Tensor, TensorHandle]:
+    def run(
+        self, sizes: Mapping[Symbol, int], inputs: Mapping[Tensor, TensorHandle]
+    ) -> dict[Tensor, TensorHandle]:
         """Enqueue the launches and return the outputs. It waits only if the plan has checks."""
         queue = self.workspace.queue
         try:
@@ -100,7 +102,9 @@ class Executable:
         except cl.Error as error:
             self._status = self._bound = None
             refused = error.code in (cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.OUT_OF_RESOURCES)
-            raise (BuildError if refused else DeviceError)(f"{queue.device.target.name} failed: {error}") from error
+            raise (BuildError if refused else DeviceError)(
+                f"{queue.device.target.name} failed: {error}"
+            ) from error
         return outputs
 
     def _enqueue(self, sizes: Mapping[Symbol, int]) -> None:
@@ -137,7 +141,9 @@ class Executable:
         for tensor in (*plan.outputs, *self.inputs, *self._constants, *plan.memory.slots):
             elements = math.prod(map(number, tensor.shape))
             if elements > MAX_ELEMENTS:
-                raise DeviceError(f"{tensor.layer or 'A tensor'}: {elements:,} elements are more than kernels can index.")
+                raise DeviceError(
+                    f"{tensor.layer or 'A tensor'}: {elements:,} elements are more than kernels can index."
+                )
             if (slot := plan.memory.slots.get(tensor)) is not None:
                 needs[slot] = max(needs.get(slot, 0), elements * plan.storage[tensor].dtype.itemsize)
         workspace.reserve(needs)

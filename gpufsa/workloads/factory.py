@@ -25,7 +25,12 @@ class WorkloadFactory:
     """Turns sketches into workloads, which share its queue, constants and scratch memory."""
 
     def __init__(
-        self, device: Any = None, precision: Precision = "fp32", fusion: bool = True, *, profiling: bool = False
+        self,
+        device: Any = None,
+        precision: Precision = "fp32",
+        fusion: bool = True,
+        *,
+        profiling: bool = False,
     ) -> None:
         if precision not in PRECISIONS:
             raise InputError(f"precision is {precision!r}, but must be one of {', '.join(PRECISIONS)}.")
@@ -38,7 +43,7 @@ class WorkloadFactory:
 
     def executable(self, outputs: Sequence[Tensor]) -> Executable:
         """Plan some tensors and build their kernels."""
-        return Executable(make_plan(outputs, self.target, self.options), self.workspace)
+        return Executable(make_plan(outputs, self.device.probed, self.options), self.workspace)
 
     def create(self, sketch: Sketch) -> Workload:
         if not sketch.outputs:
@@ -71,7 +76,11 @@ class Workload:
 
     def _handle(self, position: int, array: Any) -> TensorHandle:
         tensor = self._inputs[position]
-        handle = self._factory.queue.adopt(array if isinstance(array, pyopencl.array.Array) else np.asarray(array))
+        handle = self._factory.queue.adopt(
+            array if isinstance(array, pyopencl.array.Array) else np.asarray(array)
+        )
         if handle.shape != tensor.shape or handle.dtype is not tensor.dtype:
-            raise InputError(f"Input {position} is {handle.dtype} {show_shape(handle.shape)}, not {tensor.info}.")
+            raise InputError(
+                f"Input {position} is {handle.dtype} {show_shape(handle.shape)}, not {tensor.info}."
+            )
         return handle

@@ -52,11 +52,15 @@ class Sketch:
         self._known.add(tensor)
         return tensor
 
-    def validate_op(self, op: str, inputs: Sequence[Tensor | None], output: OutputInfo = None, **attributes: Any) -> Status:
+    def validate_op(
+        self, op: str, inputs: Sequence[Tensor | None], output: OutputInfo = None, **attributes: Any
+    ) -> Status:
         """Whether an operator is supported and can join this sketch's kernel. It changes nothing."""
         return self._lower(op, inputs, output, attributes)[0]
 
-    def create_op(self, op: str, inputs: Sequence[Tensor | None], output: OutputInfo = None, **attributes: Any) -> Any:
+    def create_op(
+        self, op: str, inputs: Sequence[Tensor | None], output: OutputInfo = None, **attributes: Any
+    ) -> Any:
         """Append an operator that `validate_op` accepts. Returns its output, or a tuple of several."""
         status, results = self._lower(op, inputs, output, attributes)
         if not status:
@@ -81,12 +85,18 @@ class Sketch:
         if not all(results) or not all(
             t.static and (t in own or not isinstance(t, Input)) for t in ancestors(results)
         ):
-            return Status(False, f"{op}: its output's shape depends on data; make those inputs constants."), []
+            return Status(
+                False, f"{op}: its output's shape depends on data; make those inputs constants."
+            ), []
         fusion = Fusion(results, self.target)
         # One operator may need several kernels. What fails to fuse is an earlier one.
         earlier = set(ancestors(filter(None, inputs)))
         for tensor, reason in fusion.reasons.items():
-            if tensor in earlier and tensor not in results and (tensor in self._known or len(fusion.groups) > self._kernels(inputs)):
+            if (
+                tensor in earlier
+                and tensor not in results
+                and (tensor in self._known or len(fusion.groups) > self._kernels(inputs))
+            ):
                 return Status(False, f"{op} cannot fuse with the {tensor.layer} before it: {reason}."), []
         return status, results
 

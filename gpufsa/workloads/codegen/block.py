@@ -187,7 +187,9 @@ class Block:
     def _unnamed(self, e: Expr, scalar: Rewriter, position: str) -> Expr:
         """An expression at one lane, taking that lane of the template's vector variables."""
         vectors = [n for n in walk(e) if n.op == "named" and lane_of(n)]
-        picks = {n: expr.named(f"(({c_types.register(n.dtype)} *)&{n.attr})[{position}]", n.dtype) for n in vectors}
+        picks = {
+            n: expr.named(f"(({c_types.register(n.dtype)} *)&{n.attr})[{position}]", n.dtype) for n in vectors
+        }
         return scalar(substitute(e, picks) if picks else e)  # type: ignore[no-any-return]
 
     def _formula(self, e: Expr, width: int) -> str:
@@ -198,7 +200,9 @@ class Block:
             case "index":
                 size = e.args[0]
                 text = f"({self.index(size)})" if size.varying else kernel.size(size, wide=True)
-                return c_types.cast(text, DataType.S32 if size.varying else DataType.S64, e.dtype, 1, kernel.helper)
+                return c_types.cast(
+                    text, DataType.S32 if size.varying else DataType.S64, e.dtype, 1, kernel.helper
+                )
             case "test":
                 return f"{self.index(e.args[0])} {e.attr} 0"
             case "cast":
@@ -208,7 +212,9 @@ class Block:
             case "where":
                 a, b = (self.value(a, width) for a in e.args[1:])
                 return f"{self.value(e.args[0])} != 0 ? {a} : {b}"
-            case "add" if e.dtype.is_float and (product := next((a for a in e.args if a.op == "mul"), None)) is not None:
+            case "add" if (
+                e.dtype.is_float and (product := next((a for a in e.args if a.op == "mul"), None)) is not None
+            ):
                 # One C expression, so that the compiler may fuse the multiplication.
                 a, b = (self.value(a, width) for a in product.args)
                 return f"{a} * {b} + {self.value(e.args[e.args[0] is product], width)}"

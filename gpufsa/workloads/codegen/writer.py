@@ -39,7 +39,13 @@ _templates = jinja2.Environment(
     auto_reload=False,
 )
 _templates.globals.update(
-    F32=DataType.F32,    var=var, lane=lane, lanes=c_types.lanes, ceil_div=ceil_div, named=expr.named, ctype=c_types.register
+    F32=DataType.F32,
+    var=var,
+    lane=lane,
+    lanes=c_types.lanes,
+    ceil_div=ceil_div,
+    named=expr.named,
+    ctype=c_types.register,
 )
 
 
@@ -159,7 +165,15 @@ class KernelWriter:
             self._helpers = {"fp64": "#pragma OPENCL EXTENSION cl_khr_fp64 : enable", **self._helpers}
         arguments, writes = tuple(self._arguments), tuple(self._writes)
         return Kernel(
-            name, source, self._helpers, arguments, tuple(groups), tuple(local_size), writes, self.layers, flops
+            name,
+            source,
+            self._helpers,
+            arguments,
+            tuple(groups),
+            tuple(local_size),
+            writes,
+            self.layers,
+            flops,
         )
 
     def _parameter(self, argument: Any, name: str) -> str:

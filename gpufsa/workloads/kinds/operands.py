@@ -73,7 +73,12 @@ class Operands:
         return kernel.store(self.group.root, index, value, expr.all_of(m < self.rows, n < self.columns))
 
     def packed(
-        self, columns: int, depth: int, arrange: Callable[[Any], Any], name: str, dtype: DataType | None = None
+        self,
+        columns: int,
+        depth: int,
+        arrange: Callable[[Any], Any],
+        name: str,
+        dtype: DataType | None = None,
     ) -> Constant:
         """The constant b as `arrange` lays it out, under a `name` for that arrangement.
 

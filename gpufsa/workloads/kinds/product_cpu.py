@@ -49,8 +49,14 @@ def schedules(operands: Operands, builder: Builder) -> list[CpuSchedule]:
             # Several equal pieces per core. Splitting columns repeats the packing of a, and
             # splitting rows the reading of b.
             units = builder.target.compute_units
-            while (pieces := batches * row_blocks * column_blocks) < 4 * units and (pieces < units or pieces % units):
-                if m / row_blocks > n / column_blocks / 2 and row_blocks < all_rows and isinstance(operands.rows, int):
+            while (pieces := batches * row_blocks * column_blocks) < 4 * units and (
+                pieces < units or pieces % units
+            ):
+                if (
+                    m / row_blocks > n / column_blocks / 2
+                    and row_blocks < all_rows
+                    and isinstance(operands.rows, int)
+                ):
                     row_blocks += 1
                 elif column_blocks < all_columns:
                     column_blocks += 1
