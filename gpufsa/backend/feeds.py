@@ -38,7 +38,7 @@ def accept(inputs: Mapping[str, Value], given: Mapping[str, Any], queue: Queue) 
     for name in given:
         if name not in inputs:
             raise InputError(f"The model has no input {name!r}. It has {list(inputs)}.")
-    feeds = {}
+    feeds: dict[Value, RunValue] = {}
     for name, value in inputs.items():
         data = given.get(name)
         if data is not None and "seq" in value.container:

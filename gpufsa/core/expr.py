@@ -184,7 +184,7 @@ def _choose(op: str, test: Any, a: Any, b: Any) -> Expr:
     if test.dtype is not BOOL:
         raise ModelError(f"the condition is {test.dtype}, not bool")
     if test.op == "const" or a is b:
-        return a if a is b or test.value else b  # type: ignore[no-any-return]
+        return a if a is b or test.value else b
     return node(op, a.dtype, (test, a, b))
 
 
@@ -281,7 +281,7 @@ def as_index(e: Expr, extent: Size | None = None) -> Size:
     if e.op == "const":
         return int(e.value)
     if e.op == "index":
-        return e.args[0]  # type: ignore[no-any-return]
+        return e.args[0]
     atom = _lifted.get((e, extent))
     if atom is None:
         atom = _lifted[e, extent] = Lifted(e, extent)
@@ -301,7 +301,7 @@ def rebuild(e: Expr, args: tuple[Any, ...]) -> Expr:
     """The same operation on other arguments, simplified."""
     match e.op:
         case "load":
-            return e.attr[args]  # type: ignore[no-any-return]
+            return e.attr[args]
         case "index":
             return as_expr(args[0], e.dtype)
         case "test":
@@ -311,7 +311,7 @@ def rebuild(e: Expr, args: tuple[Any, ...]) -> Expr:
         case "where" | "select":
             return _choose(e.op, *args)
         case "check" if _is(args[0], 1):
-            return args[1]  # type: ignore[no-any-return]
+            return args[1]
         case "reduce":
             return reduction(e.attr[0], list(zip(e.attr[1], args[1:], strict=True)), args[0])
         case "bitcast" | "check" | "named":

@@ -22,7 +22,7 @@ from gpufsa.core.types import DataType
 # Larger tensors are data, not shapes: the device computes them.
 MAX_ELEMENTS = 64
 _WIDE = (DataType.S32, DataType.S64)
-_RING = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "neg": operator.neg}
+_RING: dict[str, Callable[..., Any]] = {op: getattr(operator, op) for op in ("add", "sub", "mul", "neg")}
 # These branch on sizes, and so leave guards.
 _DECIDED: dict[str, Callable[..., Any]] = {
     "lt": lambda a, b: bool(a < b),
@@ -82,7 +82,7 @@ class HostValues:
         return list(self._elements[tensor].values())
 
     def _resolve(self, e: Expr) -> Expr:
-        return Rewriter({}, self._simplify)(e)  # type: ignore[no-any-return]
+        return Rewriter({}, self._simplify)(e)
 
     def _simplify(self, e: Expr) -> Expr:
         if e.free:

@@ -78,8 +78,8 @@ def binding(variables: Sequence[Size], values: Sequence[Size]) -> dict[Atom, Siz
 
 def substitute(item: Node, values: Mapping[Any, Any]) -> Node:
     """Replace variables by indices, or expressions by expressions."""
-    return Rewriter(values)(item)  # type: ignore[no-any-return]
+    return Rewriter(values)(item)
 
 
 def replace_loads(item: Node, replace: Callable[[Expr], Expr]) -> Node:
-    return Rewriter({}, lambda e: replace(e) if e.op == "load" else e)(item)  # type: ignore[no-any-return]
+    return Rewriter({}, lambda e: replace(e) if e.op == "load" else e)(item)

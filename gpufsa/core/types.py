@@ -140,7 +140,7 @@ class TensorInfo:
     def __post_init__(self) -> None:
         dims = tuple(d if d is None or isinstance(d, str) else int(d) for d in self.shape)
         object.__setattr__(self, "shape", dims)
-        if np.ndim(self.scale):
+        if np.asarray(self.scale).ndim:
             object.__setattr__(self, "scale", tuple(np.ravel(np.array(self.scale)).tolist()))
 
     def __str__(self) -> str:

@@ -113,6 +113,6 @@ class Device:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", cl.CompilerWarning)
                 # cache_dir=False: pyopencl's own cache is not safe against killed writers.
-                return cl.Program(self.context, source).build(options, cache_dir=False)
+                return cl.Program(self.context, source).build(options, cache_dir=False)  # type: ignore[arg-type]
         except cl.Error as error:
             raise BuildError(f"{self.target.name} could not build a kernel: {error}") from error

@@ -35,7 +35,7 @@ class Queue:
 
     def __init__(self, device: Device, profiling: bool = False) -> None:
         self.device = device
-        properties = cl.command_queue_properties.PROFILING_ENABLE if profiling else 0
+        properties: Any = cl.command_queue_properties.PROFILING_ENABLE if profiling else 0
         self.cl = cl.CommandQueue(device.context, properties=properties)
         self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self.cl))
 
@@ -77,9 +77,8 @@ class Queue:
             return TensorHandle(array.base_data, array.shape, dtype)
         handle = self.empty(array.shape, dtype)
         if array.size:
-            cl.enqueue_copy(
-                self.cl, handle.buffer, array.base_data, src_offset=array.offset, byte_count=array.nbytes
-            )
+            whole: Any = array.base_data
+            cl.enqueue_copy(self.cl, handle.buffer, whole, src_offset=array.offset, byte_count=array.nbytes)
         return handle
 
     def download(self, handle: TensorHandle) -> Any:

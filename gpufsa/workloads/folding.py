@@ -119,7 +119,7 @@ def fingerprint(tensor: Tensor) -> str:
     for current in ancestors([tensor], _fingerprints.__contains__):
         if current not in _fingerprints:
             if isinstance(current, Map):
-                parts = [current.shape, signature([*current.index, current.body])]
+                parts: list[Any] = [current.shape, signature([*current.index, current.body])]
             else:
                 assert isinstance(current, Constant)
                 parts = [current.key]

@@ -50,6 +50,7 @@ class Storage(dict[Tensor, Layout]):
         """Lay out a group's root in the order in which its kernel best writes it."""
         if group.root in fixed:
             return
+        loops: list[Atom]
         if group.product:
             # Columns last: channels-last after a convolution.
             loops = [*group.product.batch, *group.product.m, *group.product.n]

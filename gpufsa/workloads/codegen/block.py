@@ -40,7 +40,7 @@ def lane_of(*items: Any) -> Any:
 
 def width_of(*items: Any) -> int:
     found = lane_of(*items)
-    return found.extent if found else 1  # type: ignore[no-any-return]
+    return found.extent if found else 1
 
 
 def run_start(offset: Size) -> Size | None:
@@ -56,7 +56,7 @@ def is_multiple(offset: Size, width: int) -> bool:
 def same_in_all_lanes(test: Expr) -> Expr:
     """A test, freed of the lane where whole vectors pass or fail together."""
     if test.op == "and" and lane_of(test):
-        return same_in_all_lanes(test.args[0]) & same_in_all_lanes(test.args[1])  # type: ignore[no-any-return]
+        return same_in_all_lanes(test.args[0]) & same_in_all_lanes(test.args[1])
     if test.op == "test" and test.attr == ">=" and lane_of(test):
         vectors = test.args[0] // width_of(test)
         return test if lane_of(vectors) else expr.as_expr(vectors >= 0)
@@ -190,7 +190,7 @@ class Block:
         picks = {
             n: expr.named(f"(({c_types.register(n.dtype)} *)&{n.attr})[{position}]", n.dtype) for n in vectors
         }
-        return scalar(substitute(e, picks) if picks else e)  # type: ignore[no-any-return]
+        return scalar(substitute(e, picks) if picks else e)
 
     def _formula(self, e: Expr, width: int) -> str:
         kernel = self.kernel

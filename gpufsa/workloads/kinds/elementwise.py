@@ -69,7 +69,7 @@ def _unrolled(body: Expr) -> Expr:
         terms = [substitute(e.args[0], dict(zip(e.attr[1], s, strict=True))) for s in steps]
         return functools.reduce(lambda a, b: expr.apply(expr.COMBINE[e.attr[0]], b, a), terms)
 
-    return Rewriter({}, unroll)(body)  # type: ignore[no-any-return]
+    return Rewriter({}, unroll)(body)
 
 
 def joinable(axes: Sequence[Var], items: Sequence[Any]) -> int:
