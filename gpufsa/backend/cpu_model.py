@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from gpufsa.backend.loader import Model
-from gpufsa.backend.maps import declare_text, declared_text, parse_type
+from gpufsa.backend.maps import boxed, declare_text, declared_text, parse_type, unboxed
 from gpufsa.backend.partition import Partition
 from gpufsa.backend.patterns import dtype_of
 from gpufsa.core.errors import InputError, UnsupportedError
@@ -68,7 +68,8 @@ class CpuModel:
             kinds = [output.type for output in session.get_outputs()]
             if any(_is_foreign(DataType.from_onnx(parse_type(k).tensor_type.elem_type or 1)) for k in kinds):
                 return _run_raw(session, feeds)
-            return [_from_result(*pair) for pair in zip(session.run(None, feeds), kinds, strict=True)]
+            results = zip(session.run(None, feeds), kinds, strict=True)
+            return [boxed(result) if "map(" in kind else result for result, kind in results]
         except Exception as error:  # onnxruntime's errors have no base class of their own.
             raise InputError(f"{self}: onnxruntime failed on these inputs: {error}") from error
 
@@ -83,7 +84,9 @@ class CpuModel:
         try:
             return onnxruntime.InferenceSession(proto.SerializeToString(), options, ["CPUExecutionProvider"])
         except Exception as error:
-            raise UnsupportedError(f"{self}: neither the device nor onnxruntime can run it: {error}") from error
+            raise UnsupportedError(
+                f"{self}: neither the device nor onnxruntime can run it: {error}"
+            ) from error
 
     def _proto(self, types: Types) -> onnx.ModelProto:
         # Before version 4, initializers had to be inputs as well.
@@ -141,25 +144,14 @@ def _to_feed(data: Any) -> Any:
     if isinstance(data, list):
         return [_to_feed(item) for item in data]
     dtype = dtype_of(data)
-    if dtype is DataType.STRING and data.ndim == 0 and isinstance(data.item(), dict | list):
-        return data.item()
     if not _is_foreign(dtype):
-        return data
+        return unboxed(data)
     import onnxruntime
 
     value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(list(data.shape), dtype.code)
     packed = ir.Tensor(data).tobytes()
     ctypes.memmove(value.data_ptr(), packed, len(packed))
     return value
-
-
-def _from_result(result: Any, kind: str) -> Any:
-    if "map(" not in kind:
-        return result
-    # Maps travel between stages as the one element of an array of objects.
-    box = np.empty((), object)
-    box[()] = result
-    return box
 
 
 def _run_raw(session: Any, feeds: dict[str, Any]) -> list[Any]:

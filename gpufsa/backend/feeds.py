@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 import pyopencl.array
 
+from gpufsa.backend.maps import declared_text, unboxed
 from gpufsa.backend.patterns import RunValue, dtype_of
 from gpufsa.core.errors import InputError
 from gpufsa.core.graph import Value
@@ -27,10 +27,7 @@ class NodeArg:
 
     @staticmethod
     def of(value: Value) -> NodeArg:
-        text = f"tensor({onnx.TensorProto.DataType.Name(value.dtype.code if value.dtype else 0).lower()})"
-        for container in reversed(value.container.split()):
-            text = f"{container}({text})"
-        return NodeArg(value.name, text, list(value.shape or ()))
+        return NodeArg(value.name, declared_text(value.dtype, value.container), list(value.shape or ()))
 
 
 def accept(inputs: Mapping[str, Value], given: Mapping[str, Any], queue: Queue) -> dict[Value, RunValue]:
@@ -93,6 +90,6 @@ def deliver(
             return result
         if on_device and dtype_of(result) is not DataType.STRING:
             return queue.as_array(queue.upload(result))
-        return np.array(result, order="C")
+        return unboxed(np.array(result, order="C"))
 
     return [own(result) for result in results]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
+from gpufsa.backend.maps import declare_text, without_maps
 from gpufsa.core.errors import ModelError
 from gpufsa.core.graph import Graph
 from gpufsa.layer_support.onnx_graphs import Converter, declare
@@ -29,32 +31,37 @@ class Model:
 
     def infer_types(self) -> None:
         """Add what ONNX's shape inference can tell to the values' declarations."""
-        passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(self.ir)
+        with contextlib.suppress(ir.serde.SerdeError):  # onnx-ir cannot hold an inferred map type.
+            passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(self.ir)
         for source, value in self.converter.values.items():
-            if value is not None:
+            if value is not None and source.type is not None:
                 declare(value, source)
 
 
 def load(source: ModelSource) -> Model:
-    model = _read(source)
+    proto, maps = without_maps(_read(source))
+    model = ir.serde.deserialize_model(proto)
+    if not isinstance(source, bytes | onnx.ModelProto):
+        ir.external_data.set_base_dir(model.graph, Path(source).absolute().parent)
     if model.functions:
         passes.InlinePass()(model)
     converter = Converter(model.opset_imports)
     graph = converter.graph(model.graph)
+    for value in converter.values.values():
+        if value and value.name in maps:
+            declare_text(value, maps[value.name])
     if model.ir_version < 4:
         # Until then every initializer had to be listed as an input.
         graph.inputs = [value for value in graph.inputs if value.constant is None]
     return Model(graph, model, converter)
 
 
-def _read(source: ModelSource) -> ir.Model:
+def _read(source: ModelSource) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
-        return ir.from_proto(source)
+        return source
     name = "The model" if isinstance(source, bytes) else repr(os.fspath(source))
     try:
-        if isinstance(source, bytes):
-            return ir.from_proto(onnx.ModelProto.FromString(source))
-        return ir.load(Path(source).absolute(), format="protobuf")
+        return onnx.ModelProto.FromString(source if isinstance(source, bytes) else Path(source).read_bytes())
     except OSError as error:
         raise ModelError(f"{name} cannot be read: {error.strerror}.") from error
     except DecodeError as error:

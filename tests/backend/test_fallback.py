@@ -48,9 +48,11 @@ def test_a_classifier_takes_a_map_and_yields_a_sequence_of_maps():
     model = Model()
     features = model.add("DictVectorizer", "features", domain=ML, string_vocabulary=["u", "v"])
     scores = model.add("Tanh", features)
-    model.add("Identity", model.add("ZipMap", scores, domain=ML, classlabels_int64s=[7, 9]))
+    model.add("ZipMap", scores, domain=ML, classlabels_int64s=[7, 9])
     proto, number = model.proto(), helper.make_tensor_type_proto(TensorProto.FLOAT, [])
-    by_name, by_class = (helper.make_map_type_proto(k, number) for k in (TensorProto.STRING, TensorProto.INT64))
+    by_name, by_class = (
+        helper.make_map_type_proto(k, number) for k in (TensorProto.STRING, TensorProto.INT64)
+    )
     proto.graph.input.append(helper.make_value_info("features", by_name))
     proto.graph.output[0].type.CopyFrom(helper.make_sequence_type_proto(by_class))
     before = proto.SerializeToString()
@@ -102,11 +104,11 @@ def test_types_that_numpy_lacks_cross_in_both_directions():
 def test_what_onnxruntime_cannot_load_or_run_is_our_error():
     model = Model()
     model.add("Unheard", model.input(floats(2)), domain="example")
-    with pytest.raises(gpufsa.UnsupportedError, match="Unheard0.*neither the device nor onnxruntime"):
+    with pytest.raises(gpufsa.UnsupportedError, match=r"Unheard0.*neither the device nor onnxruntime"):
         model.session(fallback=True)
     model = Model()
     model.add("ArrayFeatureExtractor", model.input(floats(1, 2)), model.input([5]), domain=ML)
-    with pytest.raises(gpufsa.InputError, match="ArrayFeatureExtractor0.*out of range"):
+    with pytest.raises(gpufsa.InputError, match=r"ArrayFeatureExtractor0.*out of range"):
         model.session(fallback=True).run(None, model.feeds)
 
 
@@ -115,4 +117,6 @@ def test_onnxruntime_is_not_imported_for_a_model_that_needs_no_fallback(tmp_path
     model.add("Tanh", model.input(floats(2)))
     onnx.save(model.proto(), tmp_path / "m.onnx")
     script = "import sys, gpufsa; gpufsa.InferenceSession(sys.argv[1]); print('onnxruntime' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "m.onnx"], text=True) == "False\n"
+    assert (
+        subprocess.check_output([sys.executable, "-c", script, tmp_path / "m.onnx"], text=True) == "False\n"
+    )
