@@ -61,7 +61,7 @@ class Storage(dict[Tensor, Layout]):
 
         def place(axis: int) -> int:
             position = group.index[axis]
-            return max(map(loops.index, position.free)) if isinstance(position, Index) else -1  # type: ignore[arg-type]
+            return max(map(loops.index, position.free)) if isinstance(position, Index) else -1
 
         self[group.root] = Layout(tuple(sorted(range(group.root.rank), key=place)), dtype)
 
