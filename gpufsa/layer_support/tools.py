@@ -38,6 +38,23 @@ def widened(x: Tensor) -> Tensor:
     return astype(x, DataType.F32) if x.dtype.is_float and x.dtype.bits < 32 else x
 
 
+def real(x: Tensor) -> Tensor:
+    """Any numbers as floats to compute with: float64 stays, and the rest become float32."""
+    return x if x.dtype is DataType.F64 else astype(x, DataType.F32)
+
+
+def single(name: str, values: Sequence[T]) -> T:
+    """The one element of an input that is a scalar."""
+    require(len(values) == 1, f"{name} has {len(values)} elements, not one")
+    return values[0]
+
+
+def scalar(name: str, x: Tensor) -> Expr:
+    """The one element of a tensor of any rank."""
+    require(same(x.size, 1), lambda: f"{name} is {x.info}, not a single value")
+    return x[(0,) * x.rank]
+
+
 def axis_of(axis: Size, rank: int) -> int:
     """An axis counted from the front."""
     axis = int(axis)

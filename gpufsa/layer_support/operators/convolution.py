@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpufsa.core import expr
 from gpufsa.core.expr import Expr
-from gpufsa.core.sizes import Shape, require
+from gpufsa.core.sizes import Shape, Size, require
 from gpufsa.core.tensor import Contraction, Tensor
 from gpufsa.core.types import show_shape
 from gpufsa.layer_support.registry import FLOATS, Context, operator
@@ -28,24 +28,31 @@ def convolve(x: Tensor, w: Tensor, geometry: Window, group: int) -> Tensor:
     return reshaped(y, (x.shape[0], w.shape[0], *geometry.output))
 
 
+def check_kernel(x: Tensor, w: Tensor, kernel_shape: list[int] | None) -> None:
+    require(x.rank == w.rank >= 3, f"input {x.info} and weights {w.info} need one rank of 3 or more")
+    if kernel_shape and w.static:
+        require(tuple(kernel_shape) == w.shape[2:], f"kernel_shape {kernel_shape} is not that of {w.info}")
+
+
 def check_filters(x: Tensor, w: Tensor, group: int, kernel_shape: list[int] | None, name: str) -> None:
     """Check weights against the input, which the model calls `name`."""
-    require(x.rank == w.rank >= 3, f"input {x.info} and weights {w.info} need one rank of 3 or more")
+    check_kernel(x, w, kernel_shape)
     require(group >= 1 and w.shape[0] % group == 0, f"{w.shape[0]} filters do not form {group} groups")
     require(
         w.shape[1] * group == x.shape[1],
         f"weights have {w.shape[1] * group} input channels, but input {name!r} has {x.shape[1]}"
         f" (shape {show_shape(x.shape)})",
     )
-    if kernel_shape and w.static:
-        require(tuple(kernel_shape) == w.shape[2:], f"kernel_shape {kernel_shape} is not that of {w.info}")
+
+
+def check_bias(bias: Tensor | None, filters: Size) -> None:
+    if bias is not None:
+        require(bias.size == filters, f"the bias is {bias.info}, but there are {filters} filters")
 
 
 def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
-    if bias is None:
-        return y
-    require(bias.size == y.shape[1], f"the bias is {bias.info}, but there are {y.shape[1]} filters")
-    return y + along(bias, 1, y.rank)
+    check_bias(bias, y.shape[1])
+    return y if bias is None else y + along(bias, 1, y.rank)
 
 
 @operator("Conv", types=FLOATS)

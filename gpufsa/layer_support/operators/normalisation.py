@@ -4,19 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from gpufsa.core.sizes import require
-from gpufsa.core.tensor import Softmax, Tensor
+from gpufsa.core import expr
+from gpufsa.core.errors import UnsupportedError
+from gpufsa.core.expr import Expr
+from gpufsa.core.sizes import Shape, require
+from gpufsa.core.tensor import Map, Softmax, Tensor, pointwise
 from gpufsa.core.types import DataType
+from gpufsa.layer_support.operators.reductions import arg_extreme
 from gpufsa.layer_support.operators.views import flatten
-from gpufsa.layer_support.registry import FLOATS, operator
+from gpufsa.layer_support.registry import FLOATS, Context, operator
 from gpufsa.layer_support.tools import (
     along,
     astype,
+    axes_of,
     axis_of,
+    equal,
     exp,
     log,
     mean,
+    one_of,
+    power,
     reduced,
+    replaced,
     reshaped,
     sqrt,
     widened,
@@ -32,6 +41,13 @@ def softmax(x: Tensor, axis: int) -> Tensor:
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = widened(x) - reduced("max", widened(x), [axis])
     return astype(shifted - log(reduced("sum", exp(shifted), [axis])), x.dtype)
+
+
+def hardmax(x: Tensor, axis: int) -> Tensor:
+    if x.empty:
+        return x
+    first = arg_extreme("max", x, axis)
+    return Map(x.shape, lambda i: expr.cast(equal(first[i], i[axis]), x.dtype))
 
 
 def define_along_axis(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
@@ -50,6 +66,7 @@ def define_along_axis(name: str, function: Callable[[Tensor, int], Tensor]) -> N
 
 define_along_axis("Softmax", softmax)
 define_along_axis("LogSoftmax", log_softmax)
+define_along_axis("Hardmax", hardmax)
 
 
 def standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -58,6 +75,14 @@ def standardised(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor
     centred = widened(x) - centre
     inverse = 1 / sqrt(mean(centred * centred, axes) + epsilon)
     return centred * inverse, centre, inverse
+
+
+def _stashed(x: Tensor, stash_type: int) -> Tensor:
+    """The input in a type at least as wide as the one that statistics are asked to have."""
+    stash = DataType.from_onnx(stash_type)
+    if not stash.is_float:
+        raise UnsupportedError(f"stash_type={stash} is not a float type")
+    return astype(x, stash) if stash is DataType.F64 else widened(x)
 
 
 @operator("LayerNormalization", types=FLOATS)
@@ -70,11 +95,62 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    y, centre, inverse = standardised(x, range(axis_of(axis, x.rank), x.rank), epsilon)
+    y, centre, inverse = standardised(_stashed(x, stash_type), range(axis_of(axis, x.rank), x.rank), epsilon)
     y = y * astype(scale, y.dtype)
     y = y if bias is None else y + astype(bias, y.dtype)
     stash = DataType.from_onnx(stash_type)
     return astype(y, x.dtype), astype(centre, stash), astype(inverse, stash)
+
+
+@operator("RMSNormalization", types=FLOATS)
+def rms_norm(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    wide = _stashed(x, stash_type)
+    y = wide * (1 / sqrt(mean(wide * wide, range(axis_of(axis, x.rank), x.rank)) + epsilon))
+    return astype(y * astype(scale, y.dtype), scale.dtype)
+
+
+def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
+    """A vector with an entry for each channel of x, in x's type and shaped to broadcast."""
+    require(x.rank >= 2, f"the input {x.info} has no channel axis")
+    require(vector.size == x.shape[1], f"{vector.info} has no entry for each of {x.shape[1]} channels")
+    return along(astype(vector, x.dtype), 1, x.rank)
+
+
+@operator("InstanceNormalization", since=6, types=FLOATS)
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    y = standardised(x, range(2, x.rank), epsilon)[0]
+    return astype(y * _per_channel(scale, y) + _per_channel(bias, y), x.dtype)
+
+
+@operator("GroupNormalization", types=FLOATS)
+def group_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    context: Context,
+) -> Tensor:
+    require(x.rank >= 2, f"the input {x.info} has no channel axis")
+    channels = x.shape[1]
+    require(
+        num_groups >= 1 and channels % num_groups == 0, f"{channels} channels do not form {num_groups} groups"
+    )
+    grouped = reshaped(_stashed(x, stash_type), replaced(x.shape, 1, num_groups, channels // num_groups))
+    y = standardised(grouped, range(2, grouped.rank), epsilon)[0]
+
+    def spread(vector: Tensor) -> Tensor:
+        # Before opset 21 a scale and a bias belong to a whole group.
+        if not context.since(21):
+            return _per_channel(vector, y)
+        require(vector.size == channels, f"{vector.info} has no entry for each of {channels} channels")
+        return reshaped(astype(vector, y.dtype), (*y.shape[1:3], *[1] * (x.rank - 2)))
+
+    return astype(reshaped(y * spread(scale) + spread(bias), x.shape), x.dtype)
 
 
 @operator("BatchNormalization", since=7, types=FLOATS)
@@ -87,9 +163,61 @@ def batch_norm(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    context: Context,
+) -> tuple[Tensor, ...]:
+    # Without `spatial`, every position of a sample has statistics of its own.
+    wide = widened(x if spatial and x.rank > 1 else flatten(x))
+    given = (reshaped(t, [t.size]) for t in (scale, bias, centre, variance))
+    gain, shift, old_centre, old_variance = (_per_channel(t, wide) for t in given)
+    used, statistics = [old_centre, old_variance], []
+    # Before opset 14, asking for the statistics is what selects training.
+    if training_mode or (not context.since(14) and any(context.layer.outputs[1:])):
+        others = [0, *range(2, wide.rank)]
+        centred = wide - (batch_centre := mean(wide, others))
+        used = [batch_centre, mean(centred * centred, others)]
+        running = (
+            old_centre * momentum + used[0] * (1 - momentum),
+            old_variance * momentum + used[1] * (1 - momentum),
+        )
+        statistics = [astype(reshaped(t, centre.shape), centre.dtype) for t in (*running, *used)]
+    gain = gain / sqrt(used[1] + epsilon)
+    y = wide * gain + (shift - used[0] * gain)
+    return astype(reshaped(y, x.shape), x.dtype), *statistics
+
+
+@operator("MeanVarianceNormalization", types=FLOATS)
+def mean_variance_norm(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    chosen = axes_of(axes or range(x.rank), x.rank)
+    centred = widened(x) - mean(widened(x), chosen)
+    return astype(centred / (sqrt(mean(centred * centred, chosen)) + epsilon), x.dtype)
+
+
+@operator("LpNormalization", types=FLOATS)
+def lp_norm(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    axes = [axis_of(axis, x.rank)]
+    # Dividing by the largest magnitude first keeps the squares in range.
+    top = reduced("max", abs(widened(x)), axes)
+    y = pointwise(lambda v, t: v / expr.where((t > 0) & ~expr.apply("isinf", t), t, 1), widened(x), top)
+    norm = reduced("sum", abs(y), axes) if one_of("p", p, (1, 2)) == 1 else sqrt(reduced("sum", y * y, axes))
+    return astype(pointwise(lambda v, n: v / expr.where(equal(n, 0), 1, n), y, norm), x.dtype)
+
+
+@operator("LRN", types=FLOATS)
+def local_response_norm(
+    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     require(x.rank >= 2, f"the input {x.info} has no channel axis")
+    require(size >= 1, f"size is {size}, but must be positive")
     wide = widened(x)
-    scale, bias, centre, variance = (astype(t, wide.dtype) for t in (scale, bias, centre, variance))
-    gain = scale / sqrt(variance + epsilon)
-    return astype(wide * along(gain, 1, x.rank) + along(bias - centre * gain, 1, x.rank), x.dtype)
+
+    def element(i: Shape) -> Expr:
+        def square(k: Shape) -> Expr:
+            channel = i[1] + k[0] - (size - 1) // 2
+            v = wide[replaced(i, 1, channel)]
+            return expr.select(expr.inside([channel], x.shape[1:2]), v * v, 0)
+
+        return wide[i] / power(bias + alpha / size * expr.reduce("sum", [size], square), beta)
+
+    return astype(Map(x.shape, element), x.dtype)
