@@ -107,7 +107,10 @@ class RandomGraph(Model):
         return y, [*shape[:a], *middle, *shape[a + 2 :]]
 
     def grow_slice(self, x, shape):
-        a, spans = self.axis(shape), [(1, 99, 1), (0, -1, 1), (0, 99, 2), (1, 99, 3), (-1, -999, -1), (-3, 99, 1)]
+        a, spans = (
+            self.axis(shape),
+            [(1, 99, 1), (0, -1, 1), (0, 99, 2), (1, 99, 3), (-1, -999, -1), (-3, 99, 1)],
+        )
         span = self.random.choice(spans)
         size = each(lambda n: len(range(n)[slice(*span)]), shape[a])
         if size[0]:
@@ -124,13 +127,22 @@ class RandomGraph(Model):
     def grow_concat(self, x, shape):
         a = self.axis(shape)
         fitting = [t for t in self.tensors if len(t[1]) == len(shape)]
-        y, other = self.random.choice([t for t in fitting if t[1][:a] + t[1][a + 1 :] == shape[:a] + shape[a + 1 :]])
-        return self.add("Concat", x, y, axis=a), [*shape[:a], each(int.__add__, shape[a], other[a]), *shape[a + 1 :]]
+        y, other = self.random.choice(
+            [t for t in fitting if t[1][:a] + t[1][a + 1 :] == shape[:a] + shape[a + 1 :]]
+        )
+        return self.add("Concat", x, y, axis=a), [
+            *shape[:a],
+            each(int.__add__, shape[a], other[a]),
+            *shape[a + 1 :],
+        ]
 
     def grow_expand(self, x, shape):
         a = self.axis(shape)
         wider = self.add("Unsqueeze", x, ints(a)) if len(shape) < 5 else None
-        return wider and (self.add("Expand", wider, ints(2, *[1] * (len(shape) - a))), [*shape[:a], fixed(2), *shape[a:]])
+        return wider and (
+            self.add("Expand", wider, ints(2, *[1] * (len(shape) - a))),
+            [*shape[:a], fixed(2), *shape[a:]],
+        )
 
     def grow_gather(self, x, shape):
         a = self.axis(shape)
@@ -174,7 +186,9 @@ class RandomGraph(Model):
     def window(self, shape):
         """Attributes of a padded window that fits any image, and the sizes that it yields."""
         taps, strides = ([self.random.choice(c) for _ in shape[2:]] for c in ([1, 3, 3], [1, 1, 2]))
-        sizes = [each(lambda n, s=s: (n - 1) // s + 1, dim) for dim, s in zip(shape[2:], strides, strict=True)]
+        sizes = [
+            each(lambda n, s=s: (n - 1) // s + 1, dim) for dim, s in zip(shape[2:], strides, strict=True)
+        ]
         return {"kernel_shape": taps, "strides": strides, "pads": [k // 2 for k in taps] * 2}, sizes
 
     def grow_conv(self, x, shape):

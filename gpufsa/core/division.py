@@ -21,6 +21,7 @@ from gpufsa.core.sizes import (
     Index,
     Shape,
     Size,
+    Undetermined,
     atom_of,
     bounds,
     by_varying,
@@ -147,9 +148,13 @@ def _is(atom: Atom | None, op: str) -> bool:
 
 
 def _positive(d: Size) -> bool:
-    if same(d, 0):
-        raise ModelError("a size is divided by zero")
-    return (isinstance(d, Index) and d.varying) or bool(d >= 0)
+    if (isinstance(d, Index) and d.varying) or d > 0:
+        return True
+    if d < 0:
+        return False
+    if isinstance(d, Index) and d.scope and d.scope.nominal:
+        raise Undetermined
+    raise ModelError("a size is divided by zero")
 
 
 def floordiv(x: Size, d: Size) -> Size:

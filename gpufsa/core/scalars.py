@@ -22,6 +22,14 @@ def _divide(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    if base.dtype.kind != "i":
+        return np.power(base, exponent)
+    # NumPy refuses negative exponents. The fraction truncates to zero unless the base is 1 or -1.
+    reciprocal = np.where((base == 1) | (base == -1), np.power(base, exponent & 1), 0)
+    return np.where(exponent < 0, reciprocal, np.power(base, np.maximum(exponent, 0)))
+
+
 def _erf(x: Any) -> Any:
     return np.vectorize(math.erf, otypes=[np.float64])(x)
 
@@ -35,7 +43,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "mul": np.multiply,
     "div": _divide,
     "rem": np.fmod,
-    "pow": np.power,
+    "pow": _power,
     "atan2": np.arctan2,
     "maximum": np.maximum,
     "minimum": np.minimum,

@@ -18,7 +18,11 @@ EVERYDAY = [T.F32, T.S8, T.S32, T.U64, T.BOOL]
 ORDERED = ["maximum", "minimum", "lt", "le", "eq"]
 LOGIC = ["and", "or", "xor", "not"]
 ARITHMETIC = ["add", "sub", "mul", "div", "rem", "pow", "neg", "abs"]
-UNARY = set(scalars.OPERATIONS) - {*ORDERED, *LOGIC, *ARITHMETIC, "shl", "shr", "atan2"} | {"neg", "abs", "not"}
+UNARY = set(scalars.OPERATIONS) - {*ORDERED, *LOGIC, *ARITHMETIC, "shl", "shr", "atan2"} | {
+    "neg",
+    "abs",
+    "not",
+}
 
 
 def long_unless(quick):
@@ -31,6 +35,7 @@ def operations(dtype):
     return ORDERED + LOGIC + (ARITHMETIC + ["shl", "shr"] if dtype.is_integer else [])
 
 
+@np.errstate(all="ignore")
 def edge_values(dtype):
     """Sixteen values of a type."""
     if dtype.is_float:
@@ -49,7 +54,9 @@ def side_by_side(elements, *arrays):
 
     def element(index):
         rows = [function(*(x[index[1]] for x in inputs)) for function in elements]
-        return functools.reduce(lambda rest, i: expr.select(index[0] >= i, rows[i], rest), range(1, len(rows)), rows[0])
+        return functools.reduce(
+            lambda rest, i: expr.select(index[0] >= i, rows[i], rest), range(1, len(rows)), rows[0]
+        )
 
     return Map((len(elements), len(arrays[0])), element), dict(zip(inputs, arrays, strict=True))
 
@@ -66,7 +73,9 @@ def compare(device, cases):
         for name, actual, expected in rows:
             if tensor.dtype.is_float and not name.startswith("cast"):
                 rtol = {16: 2**-7, 32: 4e-6, 64: 1e-12}.get(tensor.dtype.bits, 0)
-                np.testing.assert_allclose(actual.astype(float), expected.astype(float), rtol, 1e-37, err_msg=name)
+                np.testing.assert_allclose(
+                    actual.astype(float), expected.astype(float), rtol, 1e-37, err_msg=name
+                )
             else:
                 wide = scalars.register(tensor.dtype)
                 np.testing.assert_array_equal(actual.astype(wide), expected.astype(wide), name)
@@ -86,12 +95,15 @@ def test_every_operation(dtype, device):
     compare(device, cases)
 
 
+@np.errstate(all="ignore")
 def castable(source, to):
     """Sixty-four values. What a float outside an integer type's range becomes is not defined."""
     values = edge_values(source)
     if source.is_float:
         scale = 2.0 ** np.linspace(-12, 17, 48).round()
-        values = np.concatenate([values, (np.random.default_rng(0).normal(size=48) * scale).astype(source.numpy)])
+        values = np.concatenate(
+            [values, (np.random.default_rng(0).normal(size=48) * scale).astype(source.numpy)]
+        )
         if to.is_integer:
             wide = values.astype(float)
             values[~((wide >= to.lowest) & (wide <= to.highest))] = 1
