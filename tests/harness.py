@@ -23,6 +23,7 @@ def as_gpu(**limits):
     """The test device, given the schedules of a GPU with these limits."""
     real = open_device()
     small = {"kind": "gpu", "vector_width": 4, "max_work_group": 256, "local_bytes": 32 << 10, "ptx": 0}
+    small["dedicated_local"] = True
     return Device(real.cl, dataclasses.replace(real.target, **small | limits))
 
 

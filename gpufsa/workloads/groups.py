@@ -76,7 +76,8 @@ def is_tiled(tensor: Tensor) -> bool:
         return False
     if tensor.dtype is DataType.F64 or not tensor.dtype.is_float:
         return False
-    return points(Product.of(tensor).n) >= 4
+    columns = product(extents(Product.of(tensor).n))
+    return isinstance(columns, Index) or columns >= 4
 
 
 @dataclass(eq=False)

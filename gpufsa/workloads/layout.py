@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpufsa.core.division import flatten
@@ -11,7 +11,7 @@ from gpufsa.core.rewrite import loads
 from gpufsa.core.sizes import Atom, Index, Size, by_varying, hint
 from gpufsa.core.tensor import Tensor
 from gpufsa.core.types import DataType
-from gpufsa.workloads.groups import Group, variables
+from gpufsa.workloads.groups import Group, Product, variables
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,19 @@ class Storage(dict[Tensor, Layout]):
         strides = [self.stride(load, axis) for load in loads(e) if not load.attr.constant]
         return 1 in strides and all(stride in (1, None) for stride in strides)
 
-    def choose(self, group: Group, fixed: Collection[Tensor], dtype: DataType) -> None:
+    def order_depth(self, product: Product) -> None:
+        """Sum in the order in which `a` lies in memory."""
+        for load in loads(product.a)[:1]:
+            strides = {axis: self.stride(load, axis) or 0 for axis in product.k}
+            product.k.sort(key=lambda axis: -strides[axis])
+
+    def choose(self, group: Group, dtype: DataType) -> None:
         """Lay out a group's root in the order in which its kernel best writes it."""
-        if group.root in fixed:
-            return
         loops: list[Atom]
         if group.product:
             # Columns last: channels-last after a convolution.
             loops = [*group.product.batch, *group.product.m, *group.product.n]
-            if group.product.batch and len(group.product.k) > 1:
+            if len(group.product.k) > 1 or (group.product.b.op == "load" and group.product.b.attr.constant):
                 loops = [*group.product.m, *group.product.batch, *group.product.n]
         else:
             loops = self._reading_order(group)

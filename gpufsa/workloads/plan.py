@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from gpufsa.core.sizes import hint
+from gpufsa.core.rewrite import loads
+from gpufsa.core.sizes import Size, hint
 from gpufsa.core.target import Precision, Target
 from gpufsa.core.tensor import Input, Tensor
+from gpufsa.core.types import DataType
 from gpufsa.workloads import folding
+from gpufsa.workloads.attention import Attention, fuse_attention
 from gpufsa.workloads.builder import ROUTINES, Builder, Chooser
 from gpufsa.workloads.codegen.writer import Kernel
 from gpufsa.workloads.fusion import Fusion
 from gpufsa.workloads.groups import Group, RoutineGroup, layers_of
-from gpufsa.workloads.kinds import elementwise, product_cpu, product_gpu, reduction
+from gpufsa.workloads.kinds import attention, elementwise, product, reduction
 from gpufsa.workloads.layout import Storage
 from gpufsa.workloads.memory import MemoryPlan, plan_memory
+from gpufsa.workloads.siblings import merge_siblings
+
+# On GPUs a plan serves products whose outputs lie between two powers of this, the lowest
+# class starting from zero.
+SIZE_CLASS, SMALLEST_CLASS = 8, 6
 
 
 @dataclass(frozen=True)
@@ -42,20 +51,54 @@ def make_plan(outputs: Sequence[Tensor], target: Target, options: Options) -> Pl
     fusion = Fusion(outputs, target, options.fusion)
     builder = Builder(target, Storage(), options.precision, chooser=options.chooser)
     fixed = set(outputs)
-    kernels: list[Kernel] = []
-    for group in fusion.groups:
+    groups = fusion.groups
+    for group in groups:
         if isinstance(group, Group):
             folding.fold_scales(group)
-            builder.storage.choose(group, fixed, group.root.dtype)
+    if options.fusion:
+        groups = merge_siblings(fuse_attention(groups, fixed), fixed)
+    products = [g for g in groups if isinstance(g, Group) and g.product]
+    if products and not target.is_cpu:
+        _keep_to_size_class(max((g.root.size for g in products), key=_dynamic_size))
+    operands = {load.attr for g in products for load in loads(*g.expressions[1:4])}
+    kernels: list[Kernel] = []
+    for group in groups:
+        if isinstance(group, Group) and group.root not in fixed:
+            builder.storage.choose(group, _stored_type(group, builder, operands))
         kernels += _kernels(group, replace(builder, layers=layers_of(group.members)))
     scratch = {t: hint(builder.storage.nbytes(t)) for k in kernels for t in k.writes if t not in fixed}
     memory = plan_memory([kernel.tensors for kernel in kernels], scratch)
     return Plan(outputs, tuple(kernels), builder.storage, memory, fusion.reasons)
 
 
+def _dynamic_size(size: Size) -> int:
+    return 0 if isinstance(size, int) else hint(size)
+
+
+def _keep_to_size_class(size: Size) -> None:
+    """Tiles are chosen for the sizes at hand, so guard against sizes many times larger or smaller."""
+    low = SIZE_CLASS ** max(int(math.log(max(hint(size), 1), SIZE_CLASS)), SMALLEST_CLASS)
+    bool(size < low * SIZE_CLASS)
+    if low > SIZE_CLASS**SMALLEST_CLASS:
+        bool(size >= low)
+
+
+def _stored_type(group: Group, builder: Builder, operands: Collection[Tensor]) -> DataType:
+    """With fp16, activations are stored as halves. Masks and statistics keep their range."""
+    root = group.root
+    if builder.precision != "fp16" or root.dtype is not DataType.F32:
+        return root.dtype
+    halves = [s for s in group.sources if builder.storage[s].dtype is DataType.F16]
+    follows = any(hint(s.size) <= hint(root.size) for s in halves)
+    return DataType.F16 if group.product or root in operands or follows else root.dtype
+
+
 def _kernels(group: Group | RoutineGroup, builder: Builder) -> list[Kernel]:
     if isinstance(group, RoutineGroup):
         return ROUTINES[group.routine.kind](group.routine, builder)
+    if isinstance(group, Attention):
+        return attention.build(group, builder)
     if group.product:
-        return (product_cpu if builder.target.is_cpu else product_gpu).build(group, builder)
+        builder.storage.order_depth(group.product)
+        return product.build(group, builder)
     return (reduction if reduction.suits(group, builder) else elementwise).build(group, builder)

@@ -235,7 +235,13 @@ class Block:
         buffer, at, aligned = self._place(tensor, offset, width, write=False)
         if width == 1 and dtype is not DataType.F16:
             return c_types.decoded(f"{buffer}[{at}]", dtype, 1, self.kernel.helper)
+        if self._in_words(dtype, width, aligned):
+            words = f"*(global const uint{c_types.lanes(width // 2)} *)({buffer} + ({at}))"
+            return f"{self.kernel.helper('unpack_halves', width)}({words})"
         return c_types.load(f"{buffer} + ({at})", dtype, width, aligned, self.kernel.helper)
+
+    def _in_words(self, dtype: DataType, width: int, aligned: bool) -> bool:
+        return dtype is DataType.F16 and width > 1 and aligned and self.kernel.target.ptx >= 80
 
     def _select(self, e: Expr, width: int) -> str:
         test = same_in_all_lanes(e.args[0])
@@ -300,6 +306,10 @@ class Block:
                 self._write(tensor, scalar(offset), f"{name}[{position}]")
             return
         buffer, at, aligned = self._place(tensor, offset, width, write=True)
+        if self._in_words(dtype, width, aligned):
+            words = f"*(global uint{c_types.lanes(width // 2)} *)({buffer} + ({at}))"
+            self.lines.append(f"{words} = {self.kernel.helper('pack_halves', width)}({text});")
+            return
         if dtype is DataType.F16:
             form = f"vstore{'a' * (aligned and width > 1)}_half{c_types.lanes(width)}_rte"
             self.lines.append(f"{form}({text}, 0, {buffer} + ({at}));")

@@ -178,3 +178,28 @@ __attribute__((always_inline)) {{ F }} {{ name }}({{ F }} x) {
   return size < 0.35f ? series * x * 1.12837917f : as_{{ F }}(as_{{ I }}(far) | sign);
 }
 {% endmacro %}
+
+{# NVIDIA's compiler moves vload_halfN and vstore_halfN one element at a time; these move whole words. #}
+{% macro pack_halves(name, width) %}
+uint{{ lanes(width // 2) }} {{ name }}(float{{ width }} x) {
+  {% if width == 2 %}
+  uint bits;
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(x.x), "f"(x.y));
+  return bits;
+  {% else %}
+  return (uint{{ width // 2 }})({{ helper("pack_halves", width // 2) }}(x.lo), {{ helper("pack_halves", width // 2) }}(x.hi));
+  {% endif %}
+}
+{% endmacro %}
+
+{% macro unpack_halves(name, width) %}
+float{{ width }} {{ name }}(uint{{ lanes(width // 2) }} bits) {
+  {% if width == 2 %}
+  float x, y;
+  asm("{ .reg .f16 a, b; mov.b32 {a, b}, %2; cvt.f32.f16 %0, a; cvt.f32.f16 %1, b; }" : "=f"(x), "=f"(y) : "r"(bits));
+  return (float2)(x, y);
+  {% else %}
+  return (float{{ width }})({{ helper("unpack_halves", width // 2) }}(bits.lo), {{ helper("unpack_halves", width // 2) }}(bits.hi));
+  {% endif %}
+}
+{% endmacro %}

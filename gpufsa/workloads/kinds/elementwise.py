@@ -40,6 +40,9 @@ def vector_width(builder: Builder, e: Expr, extent: Size) -> int:
         if not (e.dtype.is_float and c_types.has_vectors(e.dtype)):
             return 1
     width = builder.target.vector_width
+    read = [builder.storage[load.attr].dtype for load in loads(e) if not load.attr.constant]
+    if read and all(dtype.itemsize <= 2 for dtype in read):
+        width = max(width, 8)  # Sixteen bytes at a time.
     if isinstance(extent, int):
         # Whole vectors need no second, scalar version of the code.
         whole = math.gcd(extent, width)

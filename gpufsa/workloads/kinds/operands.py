@@ -11,7 +11,7 @@ import numpy as np
 from gpufsa.core import expr
 from gpufsa.core.evaluate import evaluate
 from gpufsa.core.expr import Expr
-from gpufsa.core.rewrite import substitute
+from gpufsa.core.rewrite import loads, substitute
 from gpufsa.core.sizes import Size, hint, terms_of
 from gpufsa.core.tensor import Constant
 from gpufsa.core.types import DataType
@@ -56,6 +56,25 @@ class Operands:
         if not outer and self.builder.target.is_cpu:
             return most
         return math.gcd(most, *(coefficient for _, coefficient in terms_of(last.extent)))
+
+    def prefers_depth(self, operand: str) -> bool:
+        """Whether neighbouring work-items had better fetch along the depth than across it."""
+        product, storage = self.product, self.builder.storage
+        outer = product.m if operand == "a" else product.n
+        read = loads(getattr(product, operand))
+        if not (read and outer and product.k) or self.run_length(operand, "k", 4) == 4:
+            return True
+        across, along = (storage.stride(read[0], axes[-1]) or 0 for axes in (outer, product.k))
+        return across > max(along, 4)
+
+    def fetching(self, operand: str) -> tuple[bool, int]:
+        """Whether to fetch an operand across the depth, and in vectors of what width."""
+        across = not self.prefers_depth(operand)
+        return across, self.run_length(operand, {"a": "m", "b": "n"}[operand] if across else "k", 4)
+
+    def from_rows(self, weights: Constant, batch: Size, n: Size, k: Size) -> Expr:
+        """`b`, read from weights that are packed as plain rows."""
+        return expr.select(expr.inside((k, n), weights.shape[1:]), weights[batch, k, n], 0)
 
     def a(self, batch: Size, m: Size, k: Size) -> Expr:
         value = self.product.at(self.product.a, batch=batch, m=m, k=k)

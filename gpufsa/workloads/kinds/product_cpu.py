@@ -8,7 +8,6 @@ from typing import Any
 from gpufsa.core.sizes import ceil_div, hint
 from gpufsa.workloads.builder import Builder
 from gpufsa.workloads.codegen.writer import Kernel
-from gpufsa.workloads.groups import Group
 from gpufsa.workloads.kinds.operands import Operands
 
 
@@ -69,9 +68,7 @@ def schedules(operands: Operands, builder: Builder) -> list[CpuSchedule]:
     return list(dict.fromkeys(found))
 
 
-def build(group: Group, builder: Builder) -> list[Kernel]:
-    operands = Operands(group, builder)
-    tile = builder.choose(operands.work, schedules(operands, builder))
+def build(operands: Operands, builder: Builder, tile: CpuSchedule) -> Kernel:
     width = builder.target.vector_width
     panel = tile.vectors * width
 
@@ -80,7 +77,7 @@ def build(group: Group, builder: Builder) -> list[Kernel]:
 
     row_blocks = ceil_div(operands.rows, tile.rows * tile.row_tiles)
     column_blocks = ceil_div(operands.columns, panel * tile.column_tiles)
-    kernel = builder.writer().render(
+    return builder.writer().render(
         "product_cpu.cl",
         groups=[row_blocks * column_blocks * operands.batches],
         local_size=[1],
@@ -92,4 +89,3 @@ def build(group: Group, builder: Builder) -> list[Kernel]:
         row_blocks=row_blocks,
         column_blocks=column_blocks,
     )
-    return [kernel]

@@ -1,71 +1,73 @@
 {% set BM, BN, BK, TM, TN, T = tile.rows, tile.columns, tile.depth, tile.item_rows, tile.item_columns, tile.threads %}
 {% set M, N, K = operands.rows, operands.columns, operands.depth %}
-{% set batch = var("batch", operands.batches) %}
-{% set steps = ceil_div(K, BK) %}
-{% set sides = [("a", "m", BM, M, row_blocks), ("b", "n", BN, N, column_blocks)] %}
+{% set batch, steps, X, Y = var("batch", operands.batches), ceil_div(K, BK), BN // TN, BM // TM %}
+{# An operand is fetched in vectors, along the depth or across it: whichever way it lies in memory. #}
+{% set a_across, a_width = operands.fetching("a") %}
+{% set b_across, b_width = operands.fetching("b") if weights is none else (true, 4) %}
+{# Tiles lie in local memory with the depth outermost. Those transposed on the way are padded. #}
+{% set AP, BP = BM // 4 + (not a_across), BN // 4 + (not b_across) %}
+{% set sides = [("a", "m", BM, M, row_blocks, a_across, a_width, AP), ("b", "n", BN, N, column_blocks, b_across, b_width, BP)] %}
 
-{# An operand is fetched in vectors along whichever of its axes is contiguous. #}
-{% macro pieces(name, axis, size) %}
-{% set across = (name == "b" and weights is not none) or operands.runs_along(name, axis) %}
-{% set width = 4 if across else operands.run_length(name, "k", 4) %}
+{% macro pieces(size, across, width) %}
 {% set count, per_line = size * BK // width, (size if across else BK) // width %}
 #pragma unroll
 for (int piece = 0; piece < {{ ceil_div(count, T) }}; ++piece) {
-  const int place = piece * {{ T }} + thread;
   {% if count % T %}
-  if (place >= {{ count }}) break;
+  if (piece * {{ T }} + thread >= {{ count }}) break;
   {% endif %}
-  const int line = place / {{ per_line }}, within = place % {{ per_line }};
-  {{ caller(across, width, per_line) }}
+  const int line = (piece * {{ T }} + thread) / {{ per_line }}, within = (piece * {{ T }} + thread) % {{ per_line }};
+  {{ caller(var("within", per_line) * width + lane(width)) }}
 }
 {% endmacro %}
 
 {% macro fetch() %}
-{% for name, axis, size, extent, blocks in sides %}
-{% call(across, width, per_line) pieces(name, axis, size) %}
-{% if across %}
-{% set i = var(axis ~ "_block", blocks) * size + var("within", per_line) * 4 + lane(4) %}
-{% set k = var("step", steps) * BK + var("line", BK) %}
+{% for name, axis, size, extent, blocks, across, width, pitch in sides %}
+{% call(within) pieces(size, across, width) %}
+{% set k = var("step", steps) * BK + (var("line", BK) if across else within) %}
+{% if across and width > 1 %}
+{% set i = var(axis ~ "_block", blocks) * size + within %}
 {% else %}
-const int {{ axis }} = min({{ axis }}_block * {{ size }} + line, {{ kernel.size(extent - 1) }});
-{% set i, k = var(axis, extent), var("step", steps) * BK + var("within", per_line) * width + lane(width) %}
+const int {{ axis }} = min({{ axis }}_block * {{ size }} + {{ "within" if across else "line" }}, {{ kernel.size(extent - 1) }});
+{% set i = var(axis, extent) %}
 {% endif %}
-{% set value = weights[batch, k, i] if name == "b" and weights is not none else (operands | attr(name))(batch, i, k) %}
+{% set value = operands.from_rows(weights, batch, i, k) if name == "b" and weights is not none else (operands | attr(name))(batch, i, k) %}
 {{ kernel.set("next_" ~ name ~ "[piece]", value, width) }}
 {% endcall %}
 {% endfor %}
 {% endmacro %}
 
 {% macro put(side) %}
-{% for name, axis, size, extent, blocks in sides %}
-{% call(across, width, per_line) pieces(name, axis, size) %}
+{% for name, axis, size, extent, blocks, across, width, pitch in sides %}
+{% set start = "tile_%s + %s * %d" % (name, side, BK * pitch) %}
+{% call(within) pieces(size, across, width) %}
 {% if across %}
-tile_{{ name }}[{{ side }}][line][within] = next_{{ name }}[piece];
+((local {{ ctype(F32, width) }} *)({{ start }} + line * {{ pitch }}))[within] = next_{{ name }}[piece];
 {% else %}
 {% for i in range(width) %}
-((local float *)tile_{{ name }}[{{ side }}][within * {{ width }} + {{ i }}])[line] = next_{{ name }}[piece]{{ ".s" ~ i if width > 1 }};
+((local float *)({{ start }} + (within * {{ width }} + {{ i }}) * {{ pitch }}))[line] = next_{{ name }}[piece]{{ ".s" ~ i if width > 1 }};
 {% endfor %}
 {% endif %}
 {% endcall %}
 {% endfor %}
 {% endmacro %}
 
-const int thread = get_local_id(0);
-const uint block = get_group_id(0);
+const uint thread = get_local_id(0), block = get_group_id(0);
 const int n_block = block % {{ kernel.size(column_blocks) }};
 const int m_block = block / {{ kernel.size(column_blocks) }} % {{ kernel.size(row_blocks) }};
 const int batch = block / {{ kernel.size(row_blocks * column_blocks) }};
-{% set X, Y = BN // TN, BM // TM %}
 {% set PX = [X, 8] | min %}
 // Neighbouring work-items form patches {{ PX }} wide, which read few distinct words of each tile.
-const int x = thread % {{ PX }} + thread / {{ PX * Y }} * {{ PX }}, y = thread / {{ PX }} % {{ Y }};
-{% for name, axis, size, extent, blocks in sides %}
-{% set across = (name == "b" and weights is not none) or operands.runs_along(name, axis) %}
-{% set width = 4 if across else operands.run_length(name, "k", 4) %}
-local float4 tile_{{ name }}[2][{{ BK }}][{{ size // 4 + (not across) }}];
+const int x = thread % {{ PX }} + thread % {{ X * Y }} / {{ PX * Y }} * {{ PX }}, y = thread / {{ PX }} % {{ Y }};
+const int slice = {{ "thread / " ~ X * Y if tile.slices > 1 else 0 }};
+local float4 memory[{{ tile.local_bytes // 16 }}];
+local float4 *const tile_a = memory, *const tile_b = memory + {{ 2 * BK * AP }};
+{% for name, axis, size, extent, blocks, across, width, pitch in sides %}
 {{ ctype(F32, width) }} next_{{ name }}[{{ ceil_div(size * BK // width, T) }}];
 {% endfor %}
-float4 sums[{{ TM }}][{{ TN // 4 }}] = {{ "{{0.0f}}" }};
+float4 sums[{{ TM }}][{{ TN // 4 }}];
+{% for i in range(TM) %}
+{% for j in range(TN // 4) %}sums[{{ i }}][{{ j }}] = {% endfor %}0.0f;
+{% endfor %}
 
 {
   const int step = 0;
@@ -76,17 +78,18 @@ barrier(CLK_LOCAL_MEM_FENCE);
 // The next tiles travel from memory while these are multiplied, so one barrier a step is enough.
 #pragma unroll 1
 for (int step = 1; step <= {{ kernel.size(steps) }}; ++step) {
-  const int side = step & 1;
+  const int side = step & 1, first = (side ^ 1) * {{ BK }} + slice * {{ BK // tile.slices }};
   if (step < {{ kernel.size(steps) }}) {
     {{ fetch() }}
   }
+  local const float4 *const a = tile_a + first * {{ AP }} + y, *const b = tile_b + first * {{ BP }} + x;
   #pragma unroll
-  for (int k = 0; k < {{ BK }}; ++k) {
+  for (int k = 0; k < {{ BK // tile.slices }}; ++k) {
     {% for j in range(TN // 4) %}
-    const float4 b{{ j }} = tile_b[side ^ 1][k][x + {{ j * X }}];
+    const float4 b{{ j }} = b[k * {{ BP }} + {{ j * X }}];
     {% endfor %}
     {% for i in range(TM // 4) %}
-    const float4 a{{ i }} = tile_a[side ^ 1][k][y + {{ i * Y }}];
+    const float4 a{{ i }} = a[k * {{ AP }} + {{ i * Y }}];
     {% endfor %}
     {% for i in range(TM) %}
     {% for j in range(TN // 4) %}
@@ -100,6 +103,8 @@ for (int step = 1; step <= {{ kernel.size(steps) }}; ++step) {
   barrier(CLK_LOCAL_MEM_FENCE);
 }
 
+{% set n = var("nv", column_blocks * BN // 4) * 4 + lane(4) %}
+{% if tile.slices == 1 %}
 #pragma unroll
 for (int i = 0; i < {{ TM }}; ++i) {
   const int m = m_block * {{ BM }} + (i / 4 * {{ Y }} + y) * 4 + i % 4;
@@ -108,6 +113,26 @@ for (int i = 0; i < {{ TM }}; ++i) {
   for (int j = 0; j < {{ TN // 4 }}; ++j) {
     const int nv = n_block * {{ BN // 4 }} + j * {{ X }} + x;
     const float4 total = sums[i][j];
-    {{ operands.store(kernel, batch, var("m", M), var("nv", column_blocks * BN // 4) * 4 + lane(4), "total") }}
+    {{ operands.store(kernel, batch, var("m", M), n, "total") }}
   }
 }
+{% else %}
+// The slices' sums meet in local memory, and are added in a fixed order.
+#pragma unroll
+for (int i = 0; i < {{ TM }}; ++i) {
+  {% for j in range(TN // 4) %}
+  memory[(slice * {{ BM }} + (i / 4 * {{ Y }} + y) * 4 + i % 4) * {{ BN // 4 }} + {{ j * X }} + x] = sums[i][{{ j }}];
+  {% endfor %}
+}
+barrier(CLK_LOCAL_MEM_FENCE);
+#pragma unroll
+for (int piece = 0; piece < {{ ceil_div(BM * BN // 4, T) }}; ++piece) {
+  const int place = piece * {{ T }} + thread;
+  const int m = m_block * {{ BM }} + place / {{ BN // 4 }}, nv = n_block * {{ BN // 4 }} + place % {{ BN // 4 }};
+  if (place >= {{ BM * BN // 4 }} || m >= {{ kernel.size(M) }}) break;
+  float4 total = memory[place];
+  #pragma unroll
+  for (int i = 1; i < {{ tile.slices }}; ++i) total += memory[i * {{ BM * BN // 4 }} + place];
+  {{ operands.store(kernel, batch, var("m", M), n, "total") }}
+}
+{% endif %}
