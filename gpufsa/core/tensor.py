@@ -174,6 +174,13 @@ class Contraction(Map):
         super().__init__(shape, element)
 
 
+class Decoded(Map):
+    """A map that widens compressed data. Its readers compute it, so the data stays small in memory."""
+
+    def _foldable(self) -> bool:
+        return (self.rank < 2 or hint(self.size) <= 64) and super()._foldable()
+
+
 class Softmax(Map):
     """A map known to be the softmax of `scores` along `axis`, for attention to recognise."""
 

@@ -87,10 +87,18 @@ class Definition:
     since: int = 1
     # The types that the first input may have.
     types: Collection[DataType] = ANY
+    # A definition whose attributes this one takes as **keywords, to pass them on.
+    attributes_of: Callable[..., Any] | None = None
 
     @cached_property
     def parameters(self) -> Mapping[str, inspect.Parameter]:
-        return inspect.signature(self.function, eval_str=True).parameters
+        own = inspect.signature(self.function, eval_str=True).parameters
+        if self.attributes_of is None:
+            return own
+        passed_on = inspect.signature(self.attributes_of, eval_str=True).parameters
+        return {name: p for name, p in passed_on.items() if p.kind is p.KEYWORD_ONLY} | {
+            name: p for name, p in own.items() if p.kind is not p.VAR_KEYWORD
+        }
 
     @cached_property
     def _inputs(self) -> list[inspect.Parameter]:
@@ -162,13 +170,18 @@ DEFINITIONS: dict[tuple[str, str], list[Definition]] = {}
 
 
 def operator(
-    name: str, *, domain: str = "", since: int = 1, types: Collection[DataType] = ANY
+    name: str,
+    *,
+    domain: str = "",
+    since: int = 1,
+    types: Collection[DataType] = ANY,
+    attributes_of: Callable[..., Any] | None = None,
 ) -> Callable[[Function], Function]:
     """Register a function as the definition of an operator. It stays callable as it is."""
 
     def register(function: Function) -> Function:
         others = [d for d in DEFINITIONS.get((domain, name), []) if d.since != since]
-        others.append(Definition(name, function, domain, since, types))
+        others.append(Definition(name, function, domain, since, types, attributes_of))
         DEFINITIONS[domain, name] = sorted(others, key=lambda d: -d.since)
         return function
 

@@ -16,7 +16,7 @@ from gpufsa.core.expr import Expr
 from gpufsa.core.rewrite import Rewriter, loads, replace_loads, walk
 from gpufsa.core.sizes import Index, Size, by_varying, hint, same
 from gpufsa.core.target import Target
-from gpufsa.core.tensor import Contraction, Map, Result, Softmax, Tensor, ancestors
+from gpufsa.core.tensor import Contraction, Decoded, Map, Result, Softmax, Tensor, ancestors
 from gpufsa.workloads.groups import (
     Group,
     Product,
@@ -67,7 +67,7 @@ class Facts:
         if not tensor.reductions and all(s in self.from_sizes for s in tensor.sources):
             if not tensor.sources or (tensor.static and hint(tensor.size) <= 64):
                 self.from_sizes.add(tensor)
-        if tensor in self.from_sizes or _only_moves(tensor.body):
+        if tensor in self.from_sizes or isinstance(tensor, Decoded) or _only_moves(tensor.body):
             self.views.add(tensor)
 
     def is_scaling(self, tensor: Map) -> bool:

@@ -15,6 +15,7 @@ from gpufsa.core.rewrite import Rewriter, binding, loads, substitute
 from gpufsa.core.sizes import Index, Shape, Size, Var, atom_of, hint, product
 from gpufsa.core.tensor import Contraction, Routine, Tensor
 from gpufsa.core.types import DataType
+from gpufsa.workloads.factors import byte_factors
 
 
 def variables(index: Iterable[Size]) -> list[Var]:
@@ -74,7 +75,9 @@ def is_tiled(tensor: Tensor) -> bool:
     """Whether a tensor is worth a tiled product. Depthwise convolutions reuse too little."""
     if not isinstance(tensor, Contraction) or not tensor.reductions or tensor.empty:
         return False
-    if tensor.dtype is DataType.F64 or not tensor.dtype.is_float:
+    if tensor.dtype is DataType.F64:
+        return False
+    if not (tensor.dtype.is_float or byte_factors(tensor.a, tensor.b, variables(tensor.summed))):
         return False
     columns = product(extents(Product.of(tensor).n))
     return isinstance(columns, Index) or columns >= 4

@@ -17,7 +17,15 @@ from gpufsa.workloads.builder import ROUTINES, Builder, Chooser
 from gpufsa.workloads.codegen.writer import Kernel
 from gpufsa.workloads.fusion import Fusion
 from gpufsa.workloads.groups import Group, RoutineGroup, layers_of
-from gpufsa.workloads.kinds import attention, elementwise, product, reduction
+from gpufsa.workloads.kinds import (
+    attention,
+    elementwise,
+    integer_cpu,
+    integer_gpu,
+    integer_product,
+    product,
+    reduction,
+)
 from gpufsa.workloads.layout import Storage
 from gpufsa.workloads.memory import MemoryPlan, plan_memory
 from gpufsa.workloads.siblings import merge_siblings
@@ -100,5 +108,7 @@ def _kernels(group: Group | RoutineGroup, builder: Builder) -> list[Kernel]:
         return attention.build(group, builder)
     if group.product:
         builder.storage.order_depth(group.product)
+        if integer_product.suits(group):
+            return (integer_cpu if builder.target.is_cpu else integer_gpu).build(group, builder)
         return product.build(group, builder)
     return (reduction if reduction.suits(group, builder) else elementwise).build(group, builder)

@@ -203,3 +203,45 @@ float{{ width }} {{ name }}(uint{{ lanes(width // 2) }} bits) {
   {% endif %}
 }
 {% endmacro %}
+
+{# `sum` plus the products of 16 pairs of signed bytes. #}
+{% macro dot4(name, form) %}
+{% if form == "ptx" %}
+int {{ name }}_word(int a, int b, int sum) {
+  int result;
+  asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(sum));
+  return result;
+}
+{% else %}
+#ifdef cl_arm_integer_dot_product_int8
+#pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
+#endif
+int {{ name }}_word(int a, int b, int sum) {
+  #if defined(cl_khr_integer_dot_product) && defined(__opencl_c_integer_dot_product_input_4x8bit_packed)
+  return sum + dot_4x8packed_ss_int(as_uint(a), as_uint(b));
+  #elif defined(cl_arm_integer_dot_product_int8)
+  return sum + arm_dot(as_char4(a), as_char4(b));
+  #else
+  const char4 x = as_char4(a), y = as_char4(b);
+  return sum + x.s0 * y.s0 + x.s1 * y.s1 + x.s2 * y.s2 + x.s3 * y.s3;
+  #endif
+}
+{% endif %}
+int {{ name }}(int4 a, int4 b, int sum) {
+  {% for i in range(4) %}
+  sum = {{ name }}_word(a.s{{ i }}, b.s{{ i }}, sum);
+  {% endfor %}
+  return sum;
+}
+{% endmacro %}
+
+{# The sums of neighbouring products. #}
+{% macro dot2(name) %}
+__attribute__((always_inline)) int8 {{ name }}(short16 a, short16 b) {
+  #if defined(__clang__) && defined(__AVX2__)
+  return __builtin_ia32_pmaddwd256(a, b);
+  #else
+  return convert_int8(a.even) * convert_int8(b.even) + convert_int8(a.odd) * convert_int8(b.odd);
+  #endif
+}
+{% endmacro %}

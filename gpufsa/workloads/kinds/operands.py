@@ -31,6 +31,8 @@ class Operands:
         self.constant_b = is_constant(self.product.b) and all(
             isinstance(n, int) for n in (self.batches, self.columns, self.depth)
         )
+        if self.product.b.dtype.is_float and any(load.dtype.bits <= 8 for load in loads(self.product.b)):
+            self.constant_b = False  # Packing would widen quantised weights: the load hook decodes them.
         self._epilogue = tabulate_constants(group.body, self.product.n[-1] if self.product.n else None)
 
     @property

@@ -1,0 +1,67 @@
+"""Products of bytes on CPU devices: pairs of shorts, which x86 multiplies and adds in one step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from gpufsa.core import expr
+from gpufsa.core.sizes import Size, ceil_div, hint
+from gpufsa.workloads.builder import Builder
+from gpufsa.workloads.codegen.writer import Kernel
+from gpufsa.workloads.groups import Group
+from gpufsa.workloads.kinds.integer_product import ByteOperands
+
+# Two vectors of eight sums. With six rows, that is all that sixteen registers hold.
+PANEL = 16
+
+
+@dataclass(frozen=True)
+class PairSchedule:
+    """A register tile has `rows` rows of one panel; a work-item does `row_tiles` by `panels` of them."""
+
+    rows: int
+    row_tiles: int
+    panels: int
+    depth: int
+
+
+def schedule(operands: ByteOperands, builder: Builder) -> PairSchedule:
+    batches, m, n, k = map(hint, operands.product.sizes)
+    m = m if isinstance(operands.rows, int) else 120
+    rows = min((6, 5, 4, 3, 2, 1), key=lambda r: -(-m // r) * (r + 1))
+    row_tiles, panels = -(-m // rows), -(-n // PANEL)
+    row_blocks, column_blocks = -(-row_tiles // 16), -(-panels // 16)
+    while batches * row_blocks * column_blocks < 2 * builder.target.compute_units and column_blocks < panels:
+        column_blocks += 1
+    depth = -(-k // (-(-k // 768) * 8)) * 8 if isinstance(operands.depth, int) else 512
+    return PairSchedule(rows, -(-row_tiles // row_blocks), -(-panels // column_blocks), depth)
+
+
+def _pairs(b: Any) -> Any:
+    """(batches, depth, columns) as (batches, panels, depth / 2, PANEL, 2)."""
+    return b.reshape(len(b), -1, 2, b.shape[2] // PANEL, PANEL).transpose(0, 3, 1, 4, 2)
+
+
+def build(group: Group, builder: Builder) -> list[Kernel]:
+    operands = ByteOperands(group, builder, centred=True)
+    tile = schedule(operands, builder)
+
+    def zero_of_column(batch: Size, n: Size) -> expr.Expr:
+        return expr.select(n < operands.columns, operands.product.at(operands.b_zero, batch=batch, n=n), 0)
+
+    row_blocks = ceil_div(operands.rows, tile.rows * tile.row_tiles)
+    column_blocks = ceil_div(operands.columns, PANEL * tile.panels)
+    kernel = builder.writer().render(
+        "integer_cpu.cl",
+        groups=[row_blocks * column_blocks * operands.batches],
+        local_size=[1],
+        flops=operands.flops,
+        operands=operands,
+        weights=operands.weights(PANEL, 2, _pairs, "pairs"),
+        zero_of_column=zero_of_column,
+        tile=tile,
+        row_blocks=row_blocks,
+        column_blocks=column_blocks,
+    )
+    return [kernel]
