@@ -29,6 +29,11 @@ def is_constant(e: Expr) -> bool:
     return all(n.op != "named" and (n.op != "load" or n.attr.constant) for n in walk(e))
 
 
+def is_packable(e: Expr) -> bool:
+    """Whether weights can be tabulated at load. Quantised ones would grow, so kernels decode them."""
+    return is_constant(e) and not (e.dtype.is_float and any(load.dtype.bits <= 8 for load in loads(e)))
+
+
 def tabulate(e: Expr, axes: Sequence[Var]) -> Map:
     """A constant expression as a tensor with one axis per variable."""
     table = Map(extents(axes), lambda i: substitute(e, dict(zip(axes, i, strict=True))))

@@ -14,7 +14,7 @@ from gpufsa.core.expr import Expr
 from gpufsa.core.rewrite import binding, replace_loads
 from gpufsa.core.sizes import Index, Var, hint
 from gpufsa.core.tensor import Constant, Tensor
-from gpufsa.workloads.folding import fingerprint, is_constant, signature, tabulate
+from gpufsa.workloads.folding import fingerprint, is_constant, is_packable, signature, tabulate
 from gpufsa.workloads.groups import Group, Product, RoutineGroup, extents, variables
 
 
@@ -64,7 +64,7 @@ def _bias(group: Group) -> Expr | None:
         return None
     plain = set(variables(group.index)) == {*product.m, *product.n} and body.dtype.is_float
     static = all(isinstance(n, int) for n in product.sizes[2:])
-    if not (plain and static and is_constant(product.b)):
+    if not (plain and static and is_packable(product.b)):
         return None
     if body is product.total:
         return expr.const(0, body.dtype)

@@ -17,7 +17,7 @@ from gpufsa.core.tensor import Constant
 from gpufsa.core.types import DataType
 from gpufsa.workloads.builder import Builder
 from gpufsa.workloads.codegen.writer import KernelWriter
-from gpufsa.workloads.folding import fingerprint, is_constant, tabulate, tabulate_constants
+from gpufsa.workloads.folding import fingerprint, is_packable, tabulate, tabulate_constants
 from gpufsa.workloads.groups import Group
 
 
@@ -28,11 +28,9 @@ class Operands:
         assert group.product is not None
         self.group, self.product, self.builder = group, group.product, builder
         self.batches, self.rows, self.columns, self.depth = self.product.sizes
-        self.constant_b = is_constant(self.product.b) and all(
+        self.constant_b = is_packable(self.product.b) and all(
             isinstance(n, int) for n in (self.batches, self.columns, self.depth)
         )
-        if self.product.b.dtype.is_float and any(load.dtype.bits <= 8 for load in loads(self.product.b)):
-            self.constant_b = False  # Packing would widen quantised weights: the load hook decodes them.
         self._epilogue = tabulate_constants(group.body, self.product.n[-1] if self.product.n else None)
 
     @property

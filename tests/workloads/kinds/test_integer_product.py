@@ -80,5 +80,9 @@ def test_dequantise_operate_quantise_is_one_kernel_on_bytes(device):
 def test_scales_that_vary_in_the_sum_stay_in_floats_and_weights_stay_bytes(device):
     rng, model = np.random.default_rng(0), Model()
     a = model.add("DequantizeLinear", model.input(raw(rng, np.int8, 5, 64)), scales(rng), np.int8(3))
-    model.add("MatMul", a, model.add("DequantizeLinear", raw(rng, np.int8, 64, 96), scales(rng, 64), axis=0))
+    # Two products of one input, which would be merged if their weights were floats.
+    weights = [
+        model.add("DequantizeLinear", raw(rng, np.int8, 64, 48), scales(rng, 64), axis=0) for _ in "ab"
+    ]
+    model.add("Softmax", model.add("Concat", *(model.add("MatMul", a, w) for w in weights), axis=0))
     assert constant_bytes(check_quantised(model, device=device)) < 0.3 * 4 * 64 * 96
