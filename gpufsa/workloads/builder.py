@@ -34,6 +34,15 @@ class Builder:
         """The first schedule, unless tuning or a driver's refusal speaks for another."""
         return schedules[self.chooser(work, schedules) if self.chooser else 0]
 
+    @property
+    def spacing(self) -> int:
+        """Work-groups to launch for each that does long work; the others return at once.
+
+        PoCL hands a thread groups in runs, of half of them and one more: unspaced, two
+        groups would go to the same core.
+        """
+        return 64 if self.target.is_cpu else 1
+
     def threads(self, wanted: int = 256) -> int:
         """A work-group size: a power of two that the device allows. CPUs do best with one."""
         limit = 1 << self.target.max_work_group.bit_length() - 1

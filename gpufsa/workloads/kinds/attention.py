@@ -87,12 +87,13 @@ def build(group: Attention, builder: Builder) -> list[Kernel]:
     blocks = ceil_div(operands.rows, tile.queries)
     kernel = builder.writer().render(
         tile.template,
-        groups=[blocks * operands.batches],
+        groups=[blocks * operands.batches * builder.spacing],
         local_size=[tile.threads],
         flops=operands.flops,
         operands=operands,
         tile=tile,
         blocks=blocks,
+        spacing=builder.spacing,
         nan_is_zero=group.nan_is_zero,
         half=operand_type(operands, builder) is DataType.F16,
         W=builder.target.vector_width,

@@ -16,7 +16,9 @@
   c{{ i }}_1 += x * {{ vectors }}[1];
 }
 {% endmacro %}
-const int block = get_global_id(0) % {{ kernel.size(blocks) }}, batch = get_global_id(0) / {{ kernel.size(blocks) }};
+if ((get_global_id(0) + 1) % {{ spacing }}) return;
+const uint item = get_global_id(0) / {{ spacing }};
+const int block = item % {{ kernel.size(blocks) }}, batch = item / {{ kernel.size(blocks) }};
 {{ V }} queries[{{ D }}][2], scores[{{ tile.keys }}][2], sums[{{ PADDED }}][2];
 {{ V }} top[2] = {({{ V }})(-INFINITY), ({{ V }})(-INFINITY)}, weight[2] = {({{ V }})(0.0f), ({{ V }})(0.0f)};
 for (int i = 0; i < {{ 2 * W }}; ++i) {

@@ -5,14 +5,15 @@
 {% set batch = var("batch", operands.batches) %}
 {% set panels = ceil_div(N, NR) %}
 {% set one_pass = K is integer and K <= KC %}
-const uint item = get_global_id(0);
+if ((get_global_id(0) + 1) % {{ spacing }}) return;
+const uint item = get_global_id(0) / {{ spacing }};
 const int first_row = item % {{ kernel.size(row_blocks) }} * {{ MC }};
 const int first_panel = item / {{ kernel.size(row_blocks) }} % {{ kernel.size(column_blocks) }} * {{ tile.column_tiles }};
 const int batch = item / {{ kernel.size(row_blocks * column_blocks) }};
 const int rows = min({{ MC }}, {{ kernel.size(M) }} - first_row);
 const int row_tiles = (rows + {{ MR - 1 }}) / {{ MR }};
 const int panels = min({{ tile.column_tiles }}, {{ kernel.size(panels) }} - first_panel);
-{% set PITCH = KC // W + (KC % 128 == 0) %}
+{% set PITCH = ceil_div(KC, W) + (KC % 128 == 0) %}
 // Rows of a, gathered through the load hook. The pitch keeps them in different cache sets.
 {{ V }} packed_a[{{ MC }}][{{ PITCH }}];
 {% if weights is none %}
@@ -25,10 +26,13 @@ for (int first_k = 0; first_k < {{ kernel.size(K) }}; first_k += {{ KC }}) {
   for (int i = 0; i < row_tiles * {{ MR }}; ++i) {
     const int m = first_row + min(i, rows - 1);
     {% set AW = operands.run_length("a", "k", W) %}
-    for (int j = 0; j * {{ AW }} < depth; ++j) {
-      const int kv = first_k / {{ AW }} + j;
-      {% set k = var("kv", ceil_div(K, AW)) * AW + lane(AW) %}
-      {{ kernel.set("((" ~ ctype(F32, AW) ~ " *)packed_a[i])[j]", operands.a(batch, var("m", M), k), AW) }}
+    {% set run = AW if AW > 1 else taps %}
+    for (int j = 0; j * {{ run }} < depth; ++j) {
+      const int kv = first_k / {{ run }} + j;
+      {% set k = var("kv", ceil_div(K, run)) * run + lane(AW) %}
+      {% for u in range(run // AW) %}
+      {{ kernel.set("((%s *)packed_a[i])[j * %d + %d]" % (ctype(F32, AW), run // AW, u), operands.a(batch, var("m", M), k + u), AW) }}
+      {% endfor %}
     }
   }
   for (int p = 0; p < panels; ++p) {

@@ -26,6 +26,13 @@ def _up(size: int, step: int) -> int:
     return -(-size // step)
 
 
+def _taps(operands: Operands) -> int:
+    """A short innermost run of the depth, such as a row of a first layer's filter, is packed in one go."""
+    *outer, last = operands.product.k or [None]
+    short = outer and last and isinstance(last.extent, int) and last.extent <= 12
+    return hint(last.extent) if short and last and operands.run_length("a", "k", 16) == 1 else 1
+
+
 def schedules(operands: Operands, builder: Builder) -> list[CpuSchedule]:
     width = builder.target.vector_width
     registers = 32 if width == 16 else 16
@@ -40,7 +47,7 @@ def schedules(operands: Operands, builder: Builder) -> list[CpuSchedule]:
         return _up(m, rows) * _up(n, vectors * width) * cycles
 
     tiles = [(r, v) for v in (1, 2, 3, 4) for r in range(1, 13) if (r + 1) * v + 1 <= registers]
-    found = []
+    found, step = [], _taps(operands) if _taps(operands) > 1 else width
     for rows, vectors in sorted(tiles, key=cost)[:3]:
         for limit in (256, 128):
             all_rows, all_columns = _up(m, rows), _up(n, vectors * width)
@@ -61,7 +68,7 @@ def schedules(operands: Operands, builder: Builder) -> list[CpuSchedule]:
                     column_blocks += 1
                 else:
                     break
-            depth = _up(_up(k, _up(k, limit)), width) * width if isinstance(operands.depth, int) else limit
+            depth = _up(_up(k, _up(k, limit)) if isinstance(operands.depth, int) else limit, step) * step
             found.append(
                 CpuSchedule(rows, vectors, _up(all_rows, row_blocks), _up(all_columns, column_blocks), depth)
             )
@@ -79,13 +86,15 @@ def build(operands: Operands, builder: Builder, tile: CpuSchedule) -> Kernel:
     column_blocks = ceil_div(operands.columns, panel * tile.column_tiles)
     return builder.writer().render(
         "product_cpu.cl",
-        groups=[row_blocks * column_blocks * operands.batches],
+        groups=[row_blocks * column_blocks * operands.batches * builder.spacing],
         local_size=[1],
         flops=operands.flops,
         operands=operands,
         weights=operands.packed(panel, 1, panels, f"panels of {panel}") if operands.constant_b else None,
         tile=tile,
         W=width,
+        taps=_taps(operands),
+        spacing=builder.spacing,
         row_blocks=row_blocks,
         column_blocks=column_blocks,
     )
