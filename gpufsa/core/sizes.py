@@ -78,7 +78,8 @@ class Symbol(Atom):
 
     def __init__(self, name: str, scope: Scope) -> None:
         super().__init__()
-        self.name, self.scope, self.least = name, scope, 2
+        # A stand-in serves for the runs in which the size is 1, too.
+        self.name, self.scope, self.least = name, scope, 1 if scope.nominal else 2
 
     def __repr__(self) -> str:
         return self.name
