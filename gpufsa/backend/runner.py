@@ -8,32 +8,83 @@ Each stage keeps a few variants, and a run takes the first whose guards it passe
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import contextlib
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
 from gpufsa.backend import patterns
-from gpufsa.backend.patterns import Bindings, RunValue
-from gpufsa.core.errors import ModelError
+from gpufsa.backend.patterns import Bindings, Data, RunValue
+from gpufsa.core.errors import ModelError, UnsupportedError
 from gpufsa.core.evaluate import evaluate
 from gpufsa.core.graph import Graph, Layer, Value
 from gpufsa.core.host import HostValues, is_on_host
-from gpufsa.core.sizes import TESTS, Index, Scope, value_of
+from gpufsa.core.sizes import TESTS, Scope, value_of
 from gpufsa.core.tensor import Input, Tensor
 from gpufsa.layer_support.lowering import Lowering, tensors_in
-from gpufsa.opencl.queue import TensorHandle
+from gpufsa.layer_support.stepwise import Held
+from gpufsa.opencl.queue import Queue, TensorHandle
 from gpufsa.workloads.executable import Executable
 from gpufsa.workloads.factory import WorkloadFactory
 
 MAX_VARIANTS = 32
 
 
+def on_host(queue: Queue, value: RunValue) -> Any:
+    return queue.download(value) if isinstance(value, TensorHandle) else value
+
+
+@contextlib.contextmanager
+def blamed(layer: Layer) -> Iterator[None]:
+    """Name a layer in the errors of its step."""
+    try:
+        yield
+    except (ModelError, UnsupportedError) as error:
+        raise type(error)(f"{layer}: {str(error).rstrip('.')}.") from error
+
+
+class Reads(Mapping[Value, RunValue]):
+    """The values of a run at the end of a stage. Constants are computed only when asked for."""
+
+    def __init__(
+        self, lowered: Mapping[Value, Any], sizes: Bindings, data: Data, varying: Collection[int]
+    ) -> None:
+        self._lowered, self._sizes, self._data, self._varying = lowered, sizes, data, varying
+
+    def __getitem__(self, value: Value) -> RunValue:
+        return self._fetch(self._lowered[value])
+
+    def __iter__(self) -> Iterator[Value]:
+        return iter(self._lowered)
+
+    def __len__(self) -> int:
+        return len(self._lowered)
+
+    def constant(self, value: Value) -> Tensor | None:
+        """The value as a constant, if it is one. A runner takes that as a feed, and folds it."""
+        lowered = self._lowered[value]
+        return lowered if isinstance(lowered, Tensor) and lowered.constant else None
+
+    @property
+    def varying(self) -> frozenset[int]:
+        """The numbers that dynamic sizes have in this run."""
+        return frozenset([*self._varying, *self._sizes.values()])
+
+    def _fetch(self, lowered: Any) -> RunValue:
+        if isinstance(lowered, Input | Held):
+            return self._data[lowered]
+        if isinstance(lowered, list):
+            return [self._fetch(item) for item in lowered]
+        return None if lowered is None else np.asarray(evaluate(lowered, self._sizes))
+
+
 class Step(Protocol):
     """Runs a layer from the host: from the values of `layer.reads` to those of its outputs."""
 
-    def __call__(self, values: Mapping[Value, RunValue]) -> Sequence[RunValue]: ...
+    def __call__(self, values: Reads) -> Sequence[RunValue]: ...
 
 
 # How to run each operator whose definition returns Stepwise, by (domain, name).
@@ -58,82 +109,81 @@ class Variant:
     arrivals: list[Any]
     # Inputs whose contents were read while lowering, and what they must look like.
     contents: dict[Tensor, Any]
-    guards: dict[tuple[str, Index], bool]
+    guards: patterns.Guards
     executable: Executable
     # The stand-in that later stages know each computed tensor by.
     handed_on: dict[Tensor, Input]
     lowered: dict[Value, Any]
-    steps: list[Layer]
+    steps: dict[Layer, Step]
     following: Stage | None
     passed: Bindings | None = None
 
 
 class Runner:
-    """Runs a graph. `trusted` says that its inputs' declared shapes are to be believed."""
+    """Runs a graph."""
 
-    def __init__(self, graph: Graph, factory: WorkloadFactory, trusted: bool = True) -> None:
+    def __init__(self, graph: Graph, factory: WorkloadFactory) -> None:
         self.graph, self.factory = graph, factory
-        self._trusted = set(graph.inputs) if trusted else set()
         self._scope = Scope()
         self._first: dict[tuple[Value, ...], Stage] = {}
-        self._steps: dict[Layer, Step] = {}
+        # Variants share steps, and a step goes when the last of them does.
+        self._steps: weakref.WeakValueDictionary[Layer, Step] = weakref.WeakValueDictionary()
 
-    def run(self, feeds: Mapping[Value, RunValue]) -> list[RunValue]:
-        """The outputs, each on the host or the device. They may share memory with the feeds."""
+    def run(self, feeds: Mapping[Value, RunValue], varying: Collection[int] = ()) -> list[RunValue]:
+        """The outputs, each on the host or the device. They may share memory with the feeds.
+
+        `varying` are the numbers that dynamic sizes have in the graph around this one.
+        """
         fed = tuple(feeds)
         if fed not in self._first:
             self._first[fed] = Stage(self.graph.layers, {}, list(fed))
-        stage, sizes, data = self._first[fed], Bindings(), dict[Tensor, RunValue]()
+        stage, sizes, data = self._first[fed], Bindings(), Data()
+        uploaded: dict[Tensor, TensorHandle] = {}
         while True:
-            variant, sizes = self._variant(stage, [feeds[v] for v in stage.arriving], sizes, data)
-            inputs = {t: self._on_device(t, data) for t in variant.executable.inputs}
-            for tensor, handle in variant.executable.run(sizes, inputs).items():
-                data[variant.handed_on[tensor]] = handle
+            variant, sizes = self._variant(stage, [feeds[v] for v in stage.arriving], sizes, data, varying)
+            if variant.handed_on:
+                inputs = {t: self._on_device(t, data, uploaded) for t in variant.executable.inputs}
+                for tensor, handle in variant.executable.run(sizes, inputs).items():
+                    data[variant.handed_on[tensor]] = handle
+            values = Reads(variant.lowered, sizes, data, varying)
             if variant.following is None:
-                return [self._fetch(variant.lowered[v], sizes, data) for v in self.graph.outputs]
+                return [values[v] for v in self.graph.outputs]
             feeds = {}
-            for layer in variant.steps:
-                values = {v: self._fetch(variant.lowered[v], sizes, data) for v in layer.reads}
-                results = zip(layer.outputs, self._step(layer)(values), strict=False)
+            for layer, step in variant.steps.items():
+                results = zip(layer.outputs, step(values), strict=False)
                 feeds.update((v, result) for v, result in results if v is not None)
             stage = variant.following
 
     def _step(self, layer: Layer) -> Step:
-        if layer not in self._steps:
-            self._steps[layer] = STEPS[layer.domain, layer.op](layer, self.factory)
-        return self._steps[layer]
+        step = self._steps.get(layer) or STEPS[layer.domain, layer.op](layer, self.factory)
+        return self._steps.setdefault(layer, step)
 
-    def _on_device(self, tensor: Tensor, data: dict[Tensor, RunValue]) -> TensorHandle:
-        if not isinstance(data[tensor], TensorHandle):
-            return self.factory.queue.upload(data[tensor])
-        return data[tensor]  # type: ignore[no-any-return]
-
-    def on_host(self, value: RunValue) -> Any:
-        return self.factory.queue.download(value) if isinstance(value, TensorHandle) else value
-
-    def _fetch(self, lowered: Any, sizes: Bindings, data: dict[Tensor, RunValue]) -> RunValue:
-        if lowered is None:
-            return None
-        if isinstance(lowered, list):
-            return [self._fetch(item, sizes, data) for item in lowered]
-        return data[lowered] if isinstance(lowered, Input) else np.asarray(evaluate(lowered, sizes))
+    def _on_device(self, tensor: Tensor, data: Data, uploaded: dict[Tensor, TensorHandle]) -> TensorHandle:
+        if isinstance(value := data[tensor], TensorHandle):
+            return value
+        if tensor not in uploaded:
+            uploaded[tensor] = self.factory.queue.upload(value)
+        return uploaded[tensor]
 
     def _variant(
-        self, stage: Stage, arriving: list[RunValue], sizes: Bindings, data: dict[Tensor, RunValue]
+        self, stage: Stage, arriving: list[RunValue], sizes: Bindings, data: Data, varying: Collection[int]
     ) -> tuple[Variant, Bindings]:
         read: dict[int, Any] = {}
 
         def contents(tensor: Tensor) -> Any:
             if id(data[tensor]) not in read:
-                read[id(data[tensor])] = self.on_host(data[tensor])
+                read[id(data[tensor])] = on_host(self.factory.queue, data[tensor])
             return read[id(data[tensor])]
 
         for position, variant in enumerate(stage.variants):
             bound = dict(sizes)
             if self._fits(variant, arriving, bound, data, contents):
-                stage.variants.insert(0, stage.variants.pop(position))
+                if position:
+                    stage.variants.insert(0, stage.variants.pop(position))
                 return variant, bound
-        variant = self._plan(stage, arriving, sizes, data, contents)
+        self._scope.values, self._scope.guards = dict(sizes), {}
+        describer = patterns.Describer(self._scope, stage.seen, {*varying, *sizes.values()})
+        variant = self._plan(stage, arriving, describer, data, contents)
         stage.variants[:] = [variant, *stage.variants[: MAX_VARIANTS - 1]]
         return variant, dict(self._scope.values)
 
@@ -142,7 +192,7 @@ class Runner:
         variant: Variant,
         arriving: list[RunValue],
         sizes: Bindings,
-        data: dict[Tensor, RunValue],
+        data: Data,
         contents: Callable[[Tensor], Any],
     ) -> bool:
         pairs = zip(variant.arrivals, arriving, strict=True)
@@ -161,17 +211,10 @@ class Runner:
         self,
         stage: Stage,
         arriving: list[RunValue],
-        sizes: Bindings,
-        data: dict[Tensor, RunValue],
+        describer: patterns.Describer,
+        data: Data,
         contents: Callable[[Tensor], Any],
     ) -> Variant:
-        scope = self._scope
-        scope.values, scope.guards = dict(sizes), {}
-        describer = patterns.Describer(scope, stage.seen)
-        arrivals = []
-        for value, given in zip(stage.arriving, arriving, strict=True):
-            arrivals.append(describer.describe(value, given, value.shape if value in self._trusted else None))
-            patterns.match(arrivals[-1], given, {}, data)
         read: dict[Tensor, Any] = {}
 
         def elements(tensor: Input) -> list[Any]:
@@ -182,10 +225,21 @@ class Runner:
             read[tensor] = values if tensor.dtype.is_integer else array
             return values  # type: ignore[no-any-return]
 
-        known = stage.lowered | dict(zip(stage.arriving, arrivals, strict=True))
-        lowering = Lowering(self.factory.target, HostValues(elements), known)
-        waiting = lowering.run(stage.layers)
-        steps = [layer for layer in waiting if layer in lowering.steps]
+        def lower() -> tuple[list[Any], Lowering, list[Layer]]:
+            read.clear()
+            arrivals = []
+            for value, given in zip(stage.arriving, arriving, strict=True):
+                arrivals.append(describer.describe(value, given, value.shape))
+                patterns.match(arrivals[-1], given, {}, data)
+            known = stage.lowered | dict(zip(stage.arriving, arrivals, strict=True))
+            lowering = Lowering(self.factory.target, HostValues(elements), known)
+            return arrivals, lowering, lowering.run(stage.layers)
+
+        arrivals, lowering, waiting = lower()
+        if equations := describer.unify(self._scope.guards):
+            self._scope.guards = equations
+            arrivals, lowering, waiting = lower()
+        steps = {layer: self._step(layer) for layer in waiting if layer in lowering.steps}
         needed = dict.fromkeys([*self.graph.outputs, *(v for layer in waiting for v in layer.reads)])
         lowered = {v: lowering[v] for v in needed if lowering.has(v)}
         computed = [t for t in tensors_in(list(lowered.values())) if not is_on_host(t)]
@@ -199,7 +253,7 @@ class Runner:
         produced = [v for layer in steps for v in layer.outputs if v is not None]
         rest = [layer for layer in waiting if layer not in lowering.steps]
         following = Stage(rest, lowered, produced) if waiting else None
-        return Variant(arrivals, read, scope.guards, executable, handed_on, lowered, steps, following)
+        return Variant(arrivals, read, self._scope.guards, executable, handed_on, lowered, steps, following)
 
 
 def _replaced(lowered: Any, stand_ins: Mapping[Tensor, Input]) -> Any:

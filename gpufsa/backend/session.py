@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpufsa.backend import fallback as fallbacks
+from gpufsa.backend import loops as loops
+from gpufsa.backend import sequences as sequences
 from gpufsa.backend.feeds import NodeArg, accept, deliver
 from gpufsa.backend.loader import ModelSource, load
 from gpufsa.backend.runner import Runner

@@ -11,11 +11,12 @@ from gpufsa.core.errors import InputError, ModelError, UnsupportedError
 from gpufsa.core.expr import Expr
 from gpufsa.core.graph import Graph, Layer, Value
 from gpufsa.core.host import MAX_ELEMENTS, HostValues, NeedsData
-from gpufsa.core.sizes import Scope, Size, Undetermined, hint
+from gpufsa.core.sizes import Index, Scope, Size, Undetermined, hint
 from gpufsa.core.target import Target
 from gpufsa.core.tensor import Input, Tensor
 from gpufsa.core.types import DataType, Dim, Status
 from gpufsa.layer_support.lowering import Lowering, check_known, tensors_in
+from gpufsa.layer_support.stepwise import UNKNOWN, Held, Outline, either
 
 # Stands in for every dynamic size; large enough to survive five halvings.
 NOMINAL_SIZE = 64
@@ -28,6 +29,8 @@ class _StandIns(HostValues):
         super().__init__(self._invent)
         self._scope = scope
         self._invented: dict[Tensor, list[Size]] = {}
+        # Whether a definition has asked for values that are not constants.
+        self.asked = False
 
     def _invent(self, tensor: Tensor) -> list[Size]:
         if not (tensor.dtype.is_integer and tensor.static and hint(tensor.size) <= MAX_ELEMENTS):
@@ -38,6 +41,7 @@ class _StandIns(HostValues):
         return self._invented[tensor]
 
     def expressions(self, tensor: Tensor) -> list[Expr]:
+        self.asked |= not tensor.constant
         try:
             return super().expressions(tensor)
         except NeedsData:
@@ -66,16 +70,18 @@ class Analysis:
         self._named: dict[str, Size] = {}
         self._infer = infer
         self._opaque: list[Tensor] = []
+        # Values whose shapes rest on comparing stand-in sizes, which a run may decide otherwise.
+        self._guessed: set[Value] = set()
 
-    def input(self, shape: Sequence[Dim], dtype: DataType) -> Input:
+    def input(self, shape: Sequence[Dim | Size], dtype: DataType) -> Input:
         """A tensor of a declared shape. Equal names are equal sizes."""
         sizes: list[Size] = []
         for dim in shape:
-            if not isinstance(dim, int):
+            if not isinstance(dim, int | Index):
                 name = dim or f"n{len(self.scope.values)}"
                 if name not in self._named:
                     self._named[name] = self.scope.symbol(name, NOMINAL_SIZE)
-            sizes.append(dim if isinstance(dim, int) else self._named[name])
+            sizes.append(dim if isinstance(dim, int | Index) else self._named[name])
         return Input(sizes, dtype)
 
     def graph(self, graph: Graph) -> None:
@@ -84,6 +90,18 @@ class Analysis:
                 self._assume(value)
         for layer in graph.layers:
             self.layer(layer)
+
+    def body(self, graph: Graph, arguments: Sequence[Any] = ()) -> list[Any]:
+        """Judge a subgraph on some inputs. Returns what it yields, UNKNOWN where that cannot be told."""
+        for value, argument in zip(graph.inputs, arguments, strict=False):
+            if argument is not UNKNOWN:
+                self.lowering.values[value] = argument
+        self.graph(graph)
+        for inner in graph.layers:
+            # A branch that is never taken may well not fit the shapes.
+            if not self.statuses[inner] and inner not in self.malformed:
+                raise UnsupportedError(f"it contains {inner}, where {self.statuses[inner].reason}")
+        return [self.lowering[value] if self.lowering.has(value) else UNKNOWN for value in graph.outputs]
 
     def layer(self, layer: Layer) -> Status:
         try:
@@ -108,18 +126,49 @@ class Analysis:
         while pending:
             current = pending.popleft()
             try:
-                if not all(map(self.lowering.has, current.reads)):
-                    check_known(current)
-                    self._check_declared(current)
-                    raise Undetermined
-                pending.extendleft(reversed(self.lowering.lower(current)))
-            except (NeedsData, Undetermined):
-                self._check_subgraphs(current)
+                pending.extendleft(reversed(self._lower_one(current)))
+            except ModelError:
+                if self._guessed.isdisjoint(current.reads):
+                    raise
                 self._pass_over(current)
             except UnsupportedError as error:
                 if current.origin is layer.origin and current.op == layer.op:
                     raise
                 raise UnsupportedError(f"it contains {current.op}, where {error}") from error
+
+    def _lower_one(self, layer: Layer) -> list[Layer]:
+        """Lower a layer or find stand-ins for its outputs, or return the layers that take its place."""
+        check_known(layer)
+        # The branches of an If take no inputs. Both are judged, whichever is taken.
+        branches = [self.body(graph) for graph in layer.subgraphs if not graph.inputs]
+        self.scope.guards, self._host.asked = {}, False
+        try:
+            if not all(map(self.lowering.has, layer.reads)):
+                self._check_declared(layer)
+                raise Undetermined
+            replacement = self.lowering.lower(layer)
+            if branches and self.scope.guards:
+                raise Undetermined
+        except (NeedsData, Undetermined):
+            self._pass_over(layer, self._stand_ins(layer, branches))
+            replacement = []
+        if (self._host.asked and self.scope.guards) or not self._guessed.isdisjoint(layer.reads):
+            self._guessed.update(filter(None, layer.outputs))
+        return [part for part in replacement if part not in self.statuses]
+
+    def _stand_ins(self, layer: Layer, branches: list[list[Any]]) -> Sequence[Any]:
+        """What can be told of the outputs of a layer that only a run can lower."""
+        if branches:
+            self._opaque += tensors_in(branches)
+            return [either(a, b, self.input) for a, b in zip(branches[0], branches[-1], strict=False)]
+        outline = self.lowering.steps.pop(layer, None)
+        if not isinstance(outline, Outline):
+            for graph in layer.subgraphs:
+                self.body(graph)
+            return []
+        yielded = self.body(outline.body, outline.arguments) if outline.body else []
+        self._opaque += tensors_in(yielded)
+        return outline.results(yielded, self.input)
 
     def _check_declared(self, layer: Layer) -> None:
         for value in filter(None, (*layer.inputs, *layer.outputs)):
@@ -127,25 +176,25 @@ class Analysis:
             if value.dtype and (value.dtype.kind == "o" or lacking):
                 raise UnsupportedError(f"tensors of type {value.dtype} are not supported here")
 
-    def _check_subgraphs(self, layer: Layer) -> None:
-        for graph in layer.subgraphs:
-            self.graph(graph)
-            for inner in graph.layers:
-                # A branch that is never taken may well not fit the shapes.
-                if not self.statuses[inner] and inner not in self.malformed:
-                    raise UnsupportedError(f"it contains {inner}, where {self.statuses[inner].reason}")
-
-    def _pass_over(self, layer: Layer) -> None:
+    def _pass_over(self, layer: Layer, stand_ins: Sequence[Any] = ()) -> None:
         self._opaque += tensors_in([self.lowering[value] for value in layer.reads])
+        known = dict(zip(layer.outputs, stand_ins, strict=False))
         for value in filter(None, layer.outputs):
-            self.lowering.values.pop(value, None)
-            self._assume(value, trust_sizes=False)
+            self.lowering.values[value] = known.get(value, UNKNOWN)
+            if self.lowering.values[value] is UNKNOWN:
+                del self.lowering.values[value]
+                self._assume(value, trust_sizes=False)
 
     def _assume(self, value: Value, trust_sizes: bool = True) -> None:
         if (value.dtype is None or value.shape is None) and self._infer and not trust_sizes:
             infer, self._infer = self._infer, None
             infer()
-        if value.dtype and value.shape is not None and not value.container:
+        like = UNKNOWN
+        if value.dtype and value.shape is not None and "map(" not in value.container:
             # Exporters leave the example's sizes on intermediates, so only ranks count.
             shape: Any = value.shape if trust_sizes else [1 if d == 1 else None for d in value.shape]
-            self.lowering.values[value] = self.input(shape, value.dtype)
+            like = self.input(shape, value.dtype)
+        if value.container.endswith("seq"):
+            self.lowering.values[value] = Held(like)
+        elif like is not UNKNOWN:
+            self.lowering.values[value] = like

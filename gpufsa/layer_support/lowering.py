@@ -47,7 +47,7 @@ class Lowering:
     def __init__(self, target: Target, host: HostValues, values: dict[Value, Any]) -> None:
         self.target, self.host, self.values = target, host, values
         # Layers that the backend drives from the host.
-        self.steps: set[Layer] = set()
+        self.steps: dict[Layer, Stepwise] = {}
 
     def has(self, value: Value) -> bool:
         return value in self.values or value.constant is not None
@@ -80,7 +80,7 @@ class Lowering:
             return onnx_graphs.function_body(layer, inputs)
         result = self._call(definition, layer, inputs)
         if isinstance(result, Stepwise):
-            self.steps.add(layer)
+            self.steps[layer] = result
             raise NeedsData
         if isinstance(result, Expansion):
             return list(result.layers)
