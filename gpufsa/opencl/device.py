@@ -24,7 +24,7 @@ kernel void yes(void) {}
 #endif
 """
 _PTX_PROBE = """
-kernel void yes(global uint *x) { asm volatile("mov.u32 %0, %%laneid;" : "=r"(x[0])); }
+kernel void yes(global uint *x) { uint i; asm volatile("mov.u32 %0, %%laneid;" : "=r"(i)); *x = i; }
 """
 
 
