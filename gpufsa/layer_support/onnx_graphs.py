@@ -141,7 +141,8 @@ def function_body(layer: Layer, inputs: Sequence[Any]) -> list[Layer]:
     if not body:
         raise ModelError("ONNX's definition of it rejects these inputs and attributes")
     function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
-    converter = Converter(function.opset_imports, parent=layer)
+    # The bodies of preview operators use the default domain without importing it.
+    converter = Converter({"": onnx.defs.onnx_opset_version(), **function.opset_imports}, parent=layer)
     defaults = {
         name: converter.attribute(ir.serde.deserialize_attribute(attribute.default_value))
         for name, attribute in schema.attributes.items()
