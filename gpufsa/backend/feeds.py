@@ -32,6 +32,8 @@ class NodeArg:
 
 def accept(inputs: Mapping[str, Value], given: Mapping[str, Any], queue: Queue) -> dict[Value, RunValue]:
     """Check feeds against the model's inputs."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"The feeds must map input names to arrays, but are a {type(given).__name__}.")
     for name in given:
         if name not in inputs:
             raise InputError(f"The model has no input {name!r}. It has {list(inputs)}.")

@@ -13,12 +13,15 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
+from gpufsa.backend import structure, weights
 from gpufsa.backend.maps import declare_text, without_maps
-from gpufsa.core.errors import ModelError
+from gpufsa.core.errors import Error, InputError, ModelError
 from gpufsa.core.graph import Graph
 from gpufsa.layer_support.onnx_graphs import Converter, declare
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+# The most that a protobuf message can hold.
+MAX_FILE_BYTES = 2**31
 
 
 @dataclass
@@ -39,12 +42,36 @@ class Model:
 
 
 def load(source: ModelSource) -> Model:
-    proto, maps = without_maps(_read(source))
+    """Read and check a model. Large weights in external files are mapped, not read."""
+    if not isinstance(source, str | os.PathLike | bytes | onnx.ModelProto):
+        raise InputError(f"A model is a path, bytes or a ModelProto, not {type(source).__name__}.")
+    path = None if isinstance(source, bytes | onnx.ModelProto) else Path(source)
+    name = "The model" if path is None else repr(str(path))
+    proto = source if isinstance(source, onnx.ModelProto) else _parse(_read(source, name), name)
+    if not proto.HasField("graph"):
+        raise ModelError(f"{name} is not an ONNX model: it has no graph.")
+    if not proto.opset_import and proto.ir_version >= 3:
+        raise ModelError(f"{name} imports no opset: it may be cut short.")
+    try:
+        return _convert(proto, path)
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # onnx-ir reports malformed models with errors of many kinds.
+        cause: BaseException = error
+        while cause.__context__:
+            cause = cause.__context__
+        raise ModelError(f"{name} is malformed: {str(cause)[:300]}") from error
+
+
+def _convert(proto: onnx.ModelProto, path: Path | None) -> Model:
+    structure.check_size(proto)
+    proto, maps = without_maps(proto)
     model = ir.serde.deserialize_model(proto)
-    if not isinstance(source, bytes | onnx.ModelProto):
-        ir.external_data.set_base_dir(model.graph, Path(source).absolute().parent)
+    for graph_or_body in (model.graph, *(function.graph for function in model.functions.values())):
+        structure.sort(graph_or_body)
     if model.functions:
         passes.InlinePass()(model)
+    weights.attach(model, path)
     converter = Converter(model.opset_imports)
     graph = converter.graph(model.graph)
     for value in converter.values.values():
@@ -56,13 +83,23 @@ def load(source: ModelSource) -> Model:
     return Model(graph, model, converter)
 
 
-def _read(source: ModelSource) -> onnx.ModelProto:
-    if isinstance(source, onnx.ModelProto):
+def _read(source: str | os.PathLike[str] | bytes, name: str) -> bytes:
+    if isinstance(source, bytes):
         return source
-    name = "The model" if isinstance(source, bytes) else repr(os.fspath(source))
     try:
-        return onnx.ModelProto.FromString(source if isinstance(source, bytes) else Path(source).read_bytes())
+        if os.path.getsize(source) > MAX_FILE_BYTES:
+            raise ModelError(f"{name} is not an ONNX model: those keep weights over 2 GB in external files.")
+        return Path(source).read_bytes()
     except OSError as error:
         raise ModelError(f"{name} cannot be read: {error.strerror}.") from error
+
+
+def _parse(data: bytes, name: str) -> onnx.ModelProto:
+    if not data:
+        raise ModelError(f"{name} is empty.")
+    if data.startswith(weights.LFS_POINTER):
+        raise ModelError(f"{name} {weights.LFS_ADVICE}.")
+    try:
+        return onnx.ModelProto.FromString(data)
     except DecodeError as error:
         raise ModelError(f"{name} is not an ONNX model, or is cut short: {error}.") from error

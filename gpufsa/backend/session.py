@@ -12,6 +12,7 @@ from gpufsa.backend.feeds import NodeArg, accept, deliver
 from gpufsa.backend.loader import ModelSource, load
 from gpufsa.backend.runner import Runner
 from gpufsa.core.errors import InputError, ModelError, UnsupportedError
+from gpufsa.core.graph import Graph
 from gpufsa.core.target import Precision
 from gpufsa.layer_support.analysis import Analysis
 from gpufsa.workloads.factory import WorkloadFactory
@@ -22,7 +23,8 @@ class InferenceSession:
 
     `device` is "gpu", "cpu", an index, part of a name or a pyopencl device. "tf32" and "fp16"
     allow narrower arithmetic inside the model. With `fallback`, layers that the device cannot
-    run go to onnxruntime; without, they are an error.
+    run go to onnxruntime; without, they are an error. Threads may share a session: their runs take
+    turns.
     """
 
     def __init__(
@@ -75,10 +77,24 @@ class InferenceSession:
         for name in output_names or ():
             if name not in self._outputs:
                 raise InputError(f"The model has no output {name!r}. It has {list(self._outputs)}.")
+        return self._factory.exclusively(self._run, output_names, input_feed, on_device)
+
+    def _run(self, names: Sequence[str] | None, given: Mapping[str, Any], on_device: bool) -> list[Any]:
         queue = self._factory.queue
-        with self._factory.lock:
-            feeds = accept(self._inputs, input_feed, queue)
-            results = self._runner.run(feeds)
-            if output_names:
-                results = [results[self._outputs[name]] for name in output_names]
-            return deliver(results, list(feeds.values()), queue, on_device)
+        feeds = accept(self._inputs, given, queue)
+        results = self._runner.run(feeds)
+        if names:
+            results = [results[self._outputs[name]] for name in names]
+        return deliver(results, list(feeds.values()), queue, on_device)
+
+    def close(self) -> None:
+        """Wait for runs under way, and free the model's memory. Outputs already returned stay valid."""
+        self._factory.close()
+        graph = self._runner.graph
+        self._runner = Runner(Graph(graph.inputs, graph.outputs, []), self._factory)
+
+    def __enter__(self) -> InferenceSession:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -10,15 +10,20 @@ from typing import Any
 import numpy as np
 
 from gpufsa.core import expr
-from gpufsa.core.errors import ModelError
+from gpufsa.core.errors import ModelError, UnsupportedError
 from gpufsa.core.expr import Arithmetic, Expr
 from gpufsa.core.graph import Layer
 from gpufsa.core.rewrite import binding, substitute, walk
 from gpufsa.core.sizes import Shape, Size, hint, product, require, same, variable
 from gpufsa.core.types import DataType, TensorInfo, show_shape
 
-# Folding costs host time and memory: past this many operations the device does the work.
-FOLD_LIMIT = 1 << 28
+# Kernels index with 32 bits; the margin is for tiles that overhang an edge.
+MAX_ELEMENTS = 2**31 - 2**20
+# Past this no fallback is tried either.
+HOPELESS_ELEMENTS = 2**34
+# Folding costs host time and memory. Past this many operations, and past a few for each
+# element of the weights that it starts from, the device does the work.
+FOLD_LIMIT = 1 << 24
 SMALL = 1 << 12
 _serials = itertools.count()
 
@@ -28,6 +33,8 @@ class Tensor(Arithmetic):
 
     # Constants can be computed at load. They take no part in fusion.
     constant = False
+    # The elements of the largest stored constant behind a folded one.
+    largest_weight = 0
 
     def __init__(self, shape: Iterable[Size], dtype: DataType, sources: Iterable[Tensor] = ()):
         self.shape: Shape = tuple(map(_dimension, shape))
@@ -88,6 +95,17 @@ def _dimension(size: Size) -> Size:
     return _dimension(int(size))
 
 
+def _check_size(tensor: Tensor) -> None:
+    """Even a tensor that is never stored has offsets, which kernels may compute."""
+    size = tensor.size
+    if not isinstance(size, int) and size.scope and size.scope.nominal:
+        return
+    if size > MAX_ELEMENTS:
+        error = ModelError if hint(size) > HOPELESS_ELEMENTS else UnsupportedError
+        shape = show_shape([hint(n) for n in tensor.shape])
+        raise error(f"a tensor of shape {shape} is past the limit of {MAX_ELEMENTS:,} elements")
+
+
 class Input(Tensor):
     """A tensor whose data a run provides."""
 
@@ -102,6 +120,7 @@ class Constant(Tensor):
     ) -> None:
         super().__init__(shape, dtype)
         self.read = read
+        self.largest_weight = hint(self.size)
         # Constants with equal keys hold equal data, and share device memory.
         self.key = self.serial if key is None else key
 
@@ -122,6 +141,8 @@ class Map(Tensor):
         nodes = list(walk(self.body))
         sources = dict.fromkeys(e.attr for e in nodes if e.op == "load")
         super().__init__(shape, self.body.dtype, sources)
+        _check_size(self)
+        self.largest_weight = max((s.largest_weight for s in self.sources), default=0)
         self.checks = [e.attr for e in nodes if e.op == "check"]
         self.reductions = [e for e in nodes if e.op == "reduce"]
         self.constant = self._foldable()
@@ -137,7 +158,7 @@ class Map(Tensor):
         size = hint(self.size)
         work = size * hint(product(counts))
         small = size * _weight(self.dtype) <= max(read, 4 * SMALL)
-        return small and work <= (FOLD_LIMIT >> 4 if counts else max(FOLD_LIMIT, read))
+        return small and work <= max(FOLD_LIMIT, 0 if counts else 8 * self.largest_weight)
 
     def at(self, index: Sequence[Size]) -> Expr:
         """The expression for one element."""
@@ -204,6 +225,7 @@ class Result(Tensor):
 
     def __init__(self, routine: Routine, shape: Iterable[Size], dtype: DataType) -> None:
         super().__init__(shape, dtype, routine.inputs)
+        _check_size(self)
         self.routine = routine
 
 

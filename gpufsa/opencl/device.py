@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import threading
 import warnings
 from collections import OrderedDict
@@ -10,18 +11,23 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
-from gpufsa.core.errors import BuildError
+from gpufsa.core.errors import BuildError, DeviceError
 from gpufsa.core.target import Target
+from gpufsa.opencl import binaries
+from gpufsa.opencl.access import claim_driver, failure
 
 MAX_CACHED_KERNELS = 4096
-_WIDE_VECTOR_PROBE = """
+# Sets the first word to 1, and the second to whether the compiler stops at AVX2.
+_PROBE = """
+kernel void probe(global int *x) {
+  x[0] = ((long)x[0] << 32) >> 34;
 #if defined(__AVX2__) && !defined(__AVX512F__)
-kernel void no(void) {}
-#else
-kernel void yes(void) {}
+  x[1] = 1;
 #endif
+}
 """
 _PTX_PROBE = """
 kernel void yes(global uint *x) { uint i; asm volatile("mov.u32 %0, %%laneid;" : "=r"(i)); *x = i; }
@@ -55,6 +61,11 @@ def target_of(device: Any) -> Target:
     )
 
 
+def _is_pocl_wheel(device: Any) -> bool:
+    """Whether it is pocl-binary-distribution. Packaged builds bring a linker with them."""
+    return "PoCL 3.0-rc2" in device.platform.version and "RELOC" in device.platform.version
+
+
 class Device:
     """A pyopencl device with a context. Give a `target` to budget from other limits than its own."""
 
@@ -63,23 +74,48 @@ class Device:
         self.target = target or target_of(device)
         self.builds = 0
         self._programs: OrderedDict[str, Any] = OrderedDict()
-        self._lock = threading.Lock()
+        self._context: Any = None
+        self._lock = threading.RLock()
 
-    @cached_property
+    @property
     def context(self) -> Any:
-        return cl.Context([self.cl])
+        if self._context is None:
+            claim_driver()
+            with self._lock:
+                self._context = self._context or cl.Context([self.cl])
+        return self._context
 
     @cached_property
     def probed(self) -> Target:
-        """The target, less what the compiler turns out not to offer. This may build a program."""
-        target = self.target
+        """The target, less what the compiler turns out not to offer.
+
+        This runs a small kernel, and raises DeviceError if the device cannot.
+        """
+        target, stops_at_avx2 = self.target, self._probe()
         # An LLVM older than the CPU compiles for AVX2 while the device reports 16 lanes, and
         # its built-in functions then crash on vectors of that width.
-        if target.is_cpu and target.vector_width > 8 and not self._compiles(_WIDE_VECTOR_PROBE):
+        if target.is_cpu and target.vector_width > 8 and stops_at_avx2:
             target = replace(target, vector_width=8)
         if target.ptx and not self._compiles(_PTX_PROBE):
             target = replace(target, ptx=0)
         return target
+
+    def _probe(self) -> bool:
+        name, words = self.target.name, np.array([4, 0], np.int32)
+        # Without a linker this PoCL aborts the process, so it cannot simply be tried.
+        if _is_pocl_wheel(self.cl) and not shutil.which("ld"):
+            raise DeviceError(f"{name} needs the linker 'ld' on the PATH: install binutils.")
+        try:
+            queue, kernel = cl.CommandQueue(self.context), cl.Kernel(self.build(_PROBE), "probe")
+            buffer = cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=words)
+            kernel.set_arg(0, buffer)
+            cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,))
+            cl.enqueue_copy(queue, words, buffer)
+        except cl.Error as error:
+            raise failure(name, error) from error
+        if words[0] != 1:
+            raise DeviceError(f"{name} gives a wrong answer for a test kernel.")
+        return bool(words[1])
 
     def _compiles(self, source: str) -> bool:
         try:
@@ -109,10 +145,19 @@ class Device:
         if self.target.exact_division:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         self.builds += 1
+        entry = binaries.entry(self.cl, source, options) if binaries.is_needed(self.cl) else None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", cl.CompilerWarning)
+            program = entry and binaries.load(entry, self.context, options)
+            if program is None:
+                program = self._compile(source, options)
+                if entry:
+                    binaries.store(entry, program)
+        return program
+
+    def _compile(self, source: str, options: list[str]) -> Any:
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", cl.CompilerWarning)
-                # cache_dir=False: pyopencl's own cache is not safe against killed writers.
-                return cl.Program(self.context, source).build(options, cache_dir=False)  # type: ignore[arg-type]
+            # Wrapping the driver's own program object keeps pyopencl's cache out of it.
+            return cl.Program(cl._cl._Program(self.context, source)).build(options)
         except cl.Error as error:
             raise BuildError(f"{self.target.name} could not build a kernel: {error}") from error

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import os
+import warnings
 from typing import Any
 
 import pyopencl as cl
 
 from gpufsa.core.errors import DeviceError
+from gpufsa.opencl.access import claim_driver
 from gpufsa.opencl.device import Device, kind_of
 
 INSTALL_ADVICE = (
@@ -16,10 +17,12 @@ INSTALL_ADVICE = (
     " 'pip install pocl-binary-distribution' (Linux x86-64), Debian's pocl-opencl-icd,"
     " or conda-forge's pocl."
 )
+_devices: dict[Any, Device] = {}
 
 
 def all_devices() -> list[Any]:
     """Every pyopencl device, in the order that device indices refer to."""
+    claim_driver()
     found = []
     try:
         platforms = cl.get_platforms()
@@ -38,9 +41,8 @@ def _merit(device: Any) -> tuple[bool, bool, int]:
     return on_gpu, on_gpu and not device.host_unified_memory, device.max_compute_units
 
 
-@functools.cache
 def _opened(device: Any) -> Device:
-    return Device(device)
+    return _devices.get(device) or _devices.setdefault(device, Device(device))
 
 
 def candidates(choice: Any = None) -> list[Any]:
@@ -67,5 +69,22 @@ def open_device(choice: Any = None) -> Device:
     """The device for "gpu", "cpu", an index, part of a name or a pyopencl device.
 
     With no choice it is GPUFSA_DEVICE, or else the best. Each device is opened once.
+    Nothing is built, so the device may yet turn out not to work.
     """
     return choice if isinstance(choice, Device) else _opened(candidates(choice)[0])
+
+
+def working_device(choice: Any = None) -> Device:
+    """Like `open_device`, but passes over devices that cannot run a test kernel, with a warning."""
+    claim_driver()
+    problems: list[str] = []
+    for device in [choice] if isinstance(choice, Device) else map(_opened, candidates(choice)):
+        try:
+            name = device.probed.name
+        except DeviceError as error:
+            problems.append(str(error).strip())
+            continue
+        if problems:
+            warnings.warn("\n  ".join([f"Using {name}, because:", *problems]), stacklevel=2)
+        return device
+    raise DeviceError("\n  ".join(["No usable OpenCL device was found:", *problems]) + f"\n{INSTALL_ADVICE}")

@@ -16,6 +16,8 @@ from gpufsa.core.errors import DeviceError, InputError
 from gpufsa.core.types import DataType
 from gpufsa.opencl.device import Device
 
+MAX_IDLE_BYTES = 64 << 20
+
 
 @dataclass(frozen=True, eq=False)
 class TensorHandle:
@@ -37,7 +39,10 @@ class Queue:
         self.device = device
         properties: Any = cl.command_queue_properties.PROFILING_ENABLE if profiling else 0
         self.cl = cl.CommandQueue(device.context, properties=properties)
-        self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self.cl))
+        # PoCL otherwise allocates at first use, and crashes if that fails.
+        at_once = cl.mem_flags.ALLOC_HOST_PTR if device.cl.type & cl.device_type.CPU else 0
+        self._flags: Any = cl.mem_flags.READ_WRITE | at_once
+        self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self.cl, self._flags))
 
     def _checked(self, nbytes: int) -> int:
         limit = self.device.target.max_allocation
@@ -47,7 +52,7 @@ class Queue:
 
     def allocate(self, nbytes: int) -> Any:
         """A buffer to keep."""
-        return cl.Buffer(self.device.context, cl.mem_flags.READ_WRITE, self._checked(nbytes))
+        return cl.Buffer(self.device.context, self._flags, self._checked(nbytes))
 
     def empty(self, shape: Sequence[int], dtype: DataType) -> TensorHandle:
         nbytes = self._checked(math.prod(shape) * dtype.itemsize)
@@ -72,6 +77,8 @@ class Queue:
             raise InputError("A pyopencl array is not contiguous in row-major order.")
         if array.queue is not None and array.queue != self.cl:
             array.queue.finish()
+        elif array.queue is None:
+            array.finish()
         dtype = DataType.from_numpy(array.dtype)
         if array.size and not array.offset:
             return TensorHandle(array.base_data, array.shape, dtype)
@@ -103,6 +110,16 @@ class Queue:
     def release(self) -> None:
         """Give the pool's idle buffers back to the driver."""
         self._pool.free_held()
+
+    def trim(self) -> None:
+        """Release idle buffers if they are many: each new shape leaves some of its own sizes."""
+        if self._pool.managed_bytes > 2 * self._pool.active_bytes + MAX_IDLE_BYTES:
+            self.release()
+
+    def close(self) -> None:
+        """Finish, and keep no buffer from now on. Tensors already handed out stay valid."""
+        self.finish()
+        self._pool.stop_holding()
 
 
 def _bytes_of(array: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from gpufsa.core.graph import Layer
@@ -26,13 +26,17 @@ class Builder:
     precision: Precision = "fp32"
     layers: tuple[Layer, ...] = ()
     chooser: Chooser | None = None
+    # The schedules chosen so far. Each copy of a builder starts with none.
+    choices: list[object] = field(default_factory=list, init=False, compare=False)
 
     def writer(self) -> KernelWriter:
-        return KernelWriter(self.storage, self.target, self.layers)
+        return KernelWriter(self.storage, self.target, self.layers, self.choices)
 
     def choose(self, work: str, schedules: Sequence[Schedule]) -> Schedule:
         """The first schedule, unless tuning or a driver's refusal speaks for another."""
-        return schedules[self.chooser(work, schedules) if self.chooser else 0]
+        chosen = schedules[self.chooser(work, schedules) if self.chooser else 0]
+        self.choices.append(chosen)
+        return chosen
 
     @property
     def spacing(self) -> int:

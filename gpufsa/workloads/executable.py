@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,30 @@ import pyopencl as cl
 from gpufsa.core.errors import BuildError, DeviceError, InputError
 from gpufsa.core.expr import Check
 from gpufsa.core.sizes import Size, Symbol, value_of
-from gpufsa.core.tensor import Tensor
+from gpufsa.core.tensor import MAX_ELEMENTS, Tensor
+from gpufsa.opencl.access import failure
 from gpufsa.opencl.queue import Launch, Queue, TensorHandle
 from gpufsa.workloads.codegen.writer import Kernel, SizeArgument
 from gpufsa.workloads.folding import fingerprint
 from gpufsa.workloads.kinds.constant import ConstantWorkload
 from gpufsa.workloads.plan import Plan
+from gpufsa.workloads.refusals import Planner
 
-# Kernels index with 32 bits; the margin is for tiles that overhang an edge.
-MAX_ELEMENTS = 2**31 - 2**20
+_REFUSALS = (
+    cl.status_code.INVALID_WORK_GROUP_SIZE,
+    cl.status_code.INVALID_WORK_ITEM_SIZE,
+    cl.status_code.OUT_OF_RESOURCES,
+)
+
+
+class _Refused(BuildError):
+    """The driver would not launch this kernel."""
+
+    kernel: Kernel
+
+
+def _name(kernel: Kernel) -> str:
+    return str(kernel.layers[0]) if kernel.layers else kernel.name
 
 
 class Workspace:
@@ -42,6 +57,11 @@ class Workspace:
 
     def reserve(self, sizes: Mapping[int, int]) -> None:
         """Grow the slots to at least these sizes."""
+        target = self.queue.device.target
+        if sum(sizes.values()) > target.memory:
+            raise DeviceError(
+                f"The intermediates need {sum(sizes.values()):,} bytes, but the device has {target.memory:,}."
+            )
         self.slots += [None] * (len(sizes) - len(self.slots))
         for slot, nbytes in sizes.items():
             old = self.slots[slot]
@@ -49,19 +69,62 @@ class Workspace:
                 for executable in self.executables:
                     executable.unbind()
                 # A sequence that grows by a token a run should not reallocate every time.
-                roomy = min(old.size * 5 // 4 if old else 0, self.queue.device.target.max_allocation)
+                roomy = min(old.size * 5 // 4 if old else 0, target.max_allocation)
                 self.slots[slot] = old = None
                 self.slots[slot] = self.queue.allocate(max(nbytes, roomy))
 
+    def release(self) -> None:
+        """Drop every buffer now, whatever still refers to the plans."""
+        for executable in self.executables:
+            executable.unbind()
+        for constant in self.constants.values():
+            constant.buffer = None
+        self.slots.clear()
+
 
 class Executable:
-    """Runs a plan. Only one thread at a time may use the executables of a workspace."""
+    """Runs a plan. Only one thread at a time may use the executables of a workspace.
 
-    def __init__(self, plan: Plan, workspace: Workspace) -> None:
-        self.plan, self.workspace = plan, workspace
-        kernels = plan.kernels
+    If the driver refuses a kernel, at the build or in the first run, the `planner` is asked
+    for another plan.
+    """
+
+    def __init__(self, plan: Plan, workspace: Workspace, planner: Planner | None = None) -> None:
+        self.workspace, self._planner = workspace, planner
+        self._load(plan)
+        workspace.executables.add(self)
+
+    def _programs(self, kernels: Sequence[Kernel]) -> dict[str, Any]:
         helpers = {name: text for kernel in kernels for name, text in kernel.helpers.items()}
-        programs = workspace.queue.device.programs({k.name: k.source for k in kernels}, helpers)
+        return self.workspace.queue.device.programs({k.name: k.source for k in kernels}, helpers)
+
+    def _unbuildable(self, kernels: Sequence[Kernel]) -> Kernel:
+        """A kernel to blame, given some that fail to build together."""
+        while len(kernels) > 1:
+            first, second = kernels[: len(kernels) // 2], kernels[len(kernels) // 2 :]
+            try:
+                self._programs(first)
+                kernels = second
+            except BuildError:
+                kernels = first
+        return kernels[0]
+
+    def _build(self, plan: Plan) -> tuple[Plan, dict[str, Any]]:
+        while True:
+            try:
+                return plan, self._programs(plan.kernels)
+            except BuildError as error:
+                if self._planner is None:
+                    raise
+                kernel = self._unbuildable(plan.kernels)
+                following = self._planner.without(kernel, built=False)
+                if following is None:
+                    raise BuildError(f"{_name(kernel)}: {error}") from error
+                plan = following
+
+    def _load(self, plan: Plan) -> None:
+        plan, programs = self._build(plan)
+        self.plan, kernels, workspace = plan, plan.kernels, self.workspace
         self._launches = [Launch(programs[k.name], k.name, k.local_size) for k in kernels]
         # Each argument, with the kernel objects and positions that take it.
         self._uses: dict[Any, list[tuple[Any, int]]] = {}
@@ -78,7 +141,6 @@ class Executable:
         self._status: Any = None
         self._bound: Mapping[Symbol, int] | None = None
         self._shapes: dict[Tensor, tuple[int, ...]] = {}
-        workspace.executables.add(self)
 
     def unbind(self) -> None:
         self._bound = None
@@ -87,6 +149,8 @@ class Executable:
         self, sizes: Mapping[Symbol, int], inputs: Mapping[Tensor, TensorHandle]
     ) -> dict[Tensor, TensorHandle]:
         """Enqueue the launches and return the outputs. It waits only if the plan has checks."""
+        if self._planner is not None:
+            return self._first_run(sizes, inputs)
         queue = self.workspace.queue
         try:
             if sizes != self._bound:
@@ -99,19 +163,41 @@ class Executable:
             self._enqueue(sizes)
             if self._checks:
                 self._verify()
-        except cl.Error as error:
+        except BaseException as error:
+            # A run that is cut short may leave an error's code in the status word.
             self._status = self._bound = None
-            refused = error.code in (cl.status_code.INVALID_WORK_GROUP_SIZE, cl.status_code.OUT_OF_RESOURCES)
-            raise (BuildError if refused else DeviceError)(
-                f"{queue.device.target.name} failed: {error}"
-            ) from error
+            if isinstance(error, cl.Error):
+                raise failure(queue.device.target.name, error) from error
+            raise
         return outputs
+
+    def _first_run(
+        self, sizes: Mapping[Symbol, int], inputs: Mapping[Tensor, TensorHandle]
+    ) -> dict[Tensor, TensorHandle]:
+        # Later on the planner is of no use: its symbols have gone on to other values.
+        planner, self._planner = self._planner, None
+        assert planner is not None
+        while True:
+            try:
+                return self.run(sizes, inputs)
+            except _Refused as error:
+                following = planner.without(error.kernel, built=True)
+                if following is None:
+                    raise
+                self._load(following)
 
     def _enqueue(self, sizes: Mapping[Symbol, int]) -> None:
         queue, trace, enqueue = self.workspace.queue.cl, self.workspace.trace, cl.enqueue_nd_range_kernel
         for kernel, launch in zip(self.plan.kernels, self._launches, strict=True):
             if launch.global_size:
-                event = enqueue(queue, launch.kernel, launch.global_size, launch.local_size)
+                try:
+                    event = enqueue(queue, launch.kernel, launch.global_size, launch.local_size)
+                except cl.Error as error:
+                    if error.code not in _REFUSALS:
+                        raise
+                    refused = _Refused(f"{_name(kernel)}: the driver refused the launch: {error}")
+                    refused.kernel = kernel
+                    raise refused from error
                 if trace is not None:
                     trace.append((kernel, event, sizes))
 
@@ -123,7 +209,6 @@ class Executable:
         status, queue = np.zeros(1, np.int32), self.workspace.queue
         cl.enqueue_copy(queue.cl, status, self._status)
         if status[0]:
-            self._status = self._bound = None
             check = self._checks[-status[0]]
             raise InputError(f"{check.layer}: {check.problem}.")
 
@@ -146,6 +231,7 @@ class Executable:
                 )
             if (slot := plan.memory.slots.get(tensor)) is not None:
                 needs[slot] = max(needs.get(slot, 0), elements * plan.storage[tensor].dtype.itemsize)
+        workspace.queue.trim()
         workspace.reserve(needs)
         for tensor, slot in plan.memory.slots.items():
             self._set(tensor, workspace.slots[slot])

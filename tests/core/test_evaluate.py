@@ -32,7 +32,7 @@ def long_unless(quick):
 def operations(dtype):
     if dtype.is_float:
         return [op for op in scalars.OPERATIONS if op not in (*LOGIC, "shl", "shr")]
-    return ORDERED + LOGIC + (ARITHMETIC + ["shl", "shr"] if dtype.is_integer else [])
+    return ORDERED + LOGIC + ([*ARITHMETIC, "shl", "shr"] if dtype.is_integer else [])
 
 
 @np.errstate(all="ignore")

@@ -68,6 +68,8 @@ class Kernel:
     writes: tuple[Tensor, ...]
     layers: tuple[Layer, ...]
     flops: Size = 0
+    # The schedules that were chosen on the way to it.
+    choices: tuple[object, ...] = ()
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -84,7 +86,10 @@ class Kernel:
 class KernelWriter:
     """Collects a kernel's arguments while its template, which knows it as `kernel`, renders."""
 
-    def __init__(self, storage: Storage, target: Target, layers: Sequence[Layer]) -> None:
+    def __init__(
+        self, storage: Storage, target: Target, layers: Sequence[Layer], choices: Sequence[object] = ()
+    ) -> None:
+        self._choices = choices
         self.storage, self.target, self.layers = storage, target, tuple(layers)
         self._arguments: dict[Any, str] = {}
         self._writes: dict[Tensor, None] = {}
@@ -174,6 +179,7 @@ class KernelWriter:
             writes,
             self.layers,
             flops,
+            tuple(self._choices),
         )
 
     def _parameter(self, argument: Any, name: str) -> str:

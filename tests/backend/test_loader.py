@@ -1,0 +1,230 @@
+"""Files as exporters write them, and files that are broken."""
+
+import os
+
+import ml_dtypes
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+import gpufsa
+from gpufsa.backend import structure
+from gpufsa.backend.loader import load
+from tests.harness import Model, assert_close, floats
+
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 1000\n"
+
+
+def small():
+    model = Model()
+    model.add("Relu", model.add("Add", model.input(floats(5000)), floats(5000, seed=1)))
+    return model
+
+
+def saved(folder, model=None, location="weights.bin", **options):
+    folder.mkdir(parents=True, exist_ok=True)
+    path, proto = folder / "model.onnx", (model or small()).proto()
+    onnx.save(proto, path, save_as_external_data=True, location=location, size_threshold=0, **options)
+    return path
+
+
+def edited(path, **fields):
+    proto = onnx.load(path, load_external_data=False)
+    for entry in proto.graph.initializer[0].external_data:
+        entry.value = str(fields.get(entry.key, entry.value))
+    path.write_bytes(proto.SerializeToString())
+    return path
+
+
+def assert_runs(source, model=None):
+    model = model or small()
+    assert_close(gpufsa.InferenceSession(source, fallback=False).run(None, model.feeds), model.expected())
+
+
+def refused(source, words):
+    with pytest.raises(gpufsa.ModelError, match=words):
+        gpufsa.InferenceSession(source)
+
+
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        (b"", "is empty"),
+        (POINTER, "Git LFS pointer"),
+        (b"<!DOCTYPE html><html></html>", "not an ONNX model"),
+        (b"PK\x03\x04" + bytes(100), "not an ONNX model"),
+        (b"\x08\x0a", "has no graph"),
+        (small().proto().SerializeToString()[:-500], "cut short"),
+        (small().proto().SerializeToString()[:-6], "cut short"),
+    ],
+    ids=["empty", "pointer", "html", "zip", "no graph", "cut in the graph", "cut after the graph"],
+)
+def test_a_file_that_is_no_model_is_named(tmp_path, data, words):
+    (tmp_path / "model.onnx").write_bytes(data)
+    refused(tmp_path / "model.onnx", f"model.onnx.*{words}")
+    refused(data, words)
+
+
+def test_a_path_that_is_no_file(tmp_path):
+    refused(tmp_path / "absent.onnx", "No such file")
+    refused(tmp_path, "Is a directory")
+    with pytest.raises(gpufsa.InputError, match="not NoneType"):
+        gpufsa.InferenceSession(None)
+
+
+def test_external_weights_by_bare_name_hard_linked_and_then_deleted(tmp_path, monkeypatch):
+    saved(tmp_path)
+    os.link(tmp_path / "weights.bin", tmp_path / "copy.bin")
+    monkeypatch.chdir(tmp_path)
+    session = gpufsa.InferenceSession("model.onnx", fallback=False)
+    (tmp_path / "weights.bin").unlink()
+    assert_close(session.run(None, small().feeds), small().expected())
+
+
+def test_the_hugging_face_cache(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main" / "onnx"
+    saved(blobs)
+    snapshot.mkdir(parents=True)
+    for name, blob in (("model.onnx", "a1"), ("weights.bin", "b2")):
+        (blobs / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../../blobs/{blob}")
+    assert_runs(snapshot / "model.onnx")
+
+
+def test_external_tensors_of_every_width_and_in_attributes(tmp_path):
+    arrays = [np.arange(-7, 8).astype(t) for t in (np.int8, ml_dtypes.int4, ml_dtypes.bfloat16, np.int64)]
+    model = Model()
+    for array in arrays:
+        model.add("Identity", array)
+    model.add("Constant", value=onnx.numpy_helper.from_array(floats(600, 500), "literal"))
+    session = gpufsa.InferenceSession(saved(tmp_path, model, convert_attribute=True), fallback=False)
+    assert_close(session.run(None, {}), [*arrays, floats(600, 500)], 0, 0)
+
+
+def test_weights_that_lie_past_4_gb(tmp_path):
+    path, offset = saved(tmp_path), 2**32 + 1
+    data = (tmp_path / "weights.bin").read_bytes()
+    with (tmp_path / "weights.bin").open("wb") as sparse:
+        sparse.seek(offset)
+        sparse.write(data)
+    assert_runs(edited(path, offset=offset))
+
+
+@pytest.mark.long
+def test_weights_over_2_gb(tmp_path):
+    model, rows = Model(), 200_000
+    indices = model.input(np.array([0, rows - 1]))
+    model.add("Sum", *(model.add("Gather", np.float32(0), indices) for _ in range(3)))
+    proto, nbytes = model.proto(), rows * 1000 * 4
+    with (tmp_path / "weights.bin").open("wb") as sparse:
+        for i, tensor in enumerate(proto.graph.initializer):
+            tensor.dims[:] = [rows, 1000]
+            onnx.external_data_helper.set_external_data(tensor, "weights.bin", i * nbytes, nbytes)
+            tensor.ClearField("raw_data")
+            sparse.seek((i + 1) * nbytes - 4000)
+            sparse.write(floats(1000, seed=i).tobytes())
+    (tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+    (result,) = gpufsa.InferenceSession(tmp_path / "model.onnx", fallback=False).run(None, model.feeds)
+    assert_close(result, np.stack([np.zeros(1000, np.float32), sum(floats(1000, seed=i) for i in range(3))]))
+
+
+def test_missing_short_and_unfetched_data(tmp_path):
+    path, data = saved(tmp_path), tmp_path / "weights.bin"
+    refused(path.read_bytes(), "'c0'.*give the model by its path")
+    data.write_bytes(data.read_bytes()[:-1])
+    refused(path, "'c0'.*'weights.bin' is cut short")
+    data.write_bytes(POINTER)
+    refused(path, "'weights.bin' is a Git LFS pointer")
+    data.unlink()
+    refused(path, "'weights.bin' is missing")
+
+
+def test_wrong_lengths(tmp_path):
+    refused(edited(saved(tmp_path / "a"), length=400), "20,000 bytes, but it has 400")
+    refused(edited(saved(tmp_path / "b"), offset=-4), "from -4|offset")
+    proto = small().proto()
+    proto.graph.initializer[0].dims[0] = 2**40
+    refused(proto, "'c0'.*but it has 20,000")
+    proto.graph.initializer[0].dims[0] = -1
+    refused(proto, r"'c0': its shape is \[-1\]")
+
+
+def test_data_outside_the_models_folder(tmp_path):
+    path, outside = saved(tmp_path / "model"), tmp_path / "model-other.bin"
+    (tmp_path / "model" / "weights.bin").rename(outside)
+    (tmp_path / "model" / "link.bin").symlink_to(outside)
+    for location in ("../model-other.bin", outside, "link.bin"):
+        refused(edited(path, location=location), "outside the model's folder")
+
+
+def test_unsorted_nodes():
+    proto = small().proto()
+    proto.graph.node.reverse()
+    assert_runs(proto)
+
+
+def test_a_subgraph_may_read_from_a_later_node():
+    model = Model()
+    result = helper.make_empty_tensor_value_info("inner")
+    branch = helper.make_graph([helper.make_node("Neg", ["Relu1_0"], ["inner"])], "branch", [], [result])
+    model.add("If", model.input(True), then_branch=branch, else_branch=branch)
+    model.add("Relu", model.input(floats(3)))
+    assert [layer.op for layer in load(model.proto()).graph.layers] == ["Relu", "If"]
+
+
+def test_cycles_and_undefined_or_twice_defined_values():
+    def changed(node, field, name):
+        proto = small().proto()
+        getattr(proto.graph.node[node], field)[0] = name
+        return proto
+
+    refused(changed(0, "input", "Relu1_0"), "cycle: .*Add 'Add0'")
+    refused(changed(0, "input", "Add0_0"), "cycle: Add 'Add0' -> Add 'Add0'")
+    refused(changed(0, "input", "ghost"), "Add 'Add0' reads 'ghost'")
+    refused(changed(1, "output", "Add0_0"), "Add0_0")
+
+
+def with_functions(calls):
+    """Function i is a chain of calls to the functions calls[i], or a Neg if there are none."""
+    model = Model()
+    model.add("f0", model.input(floats(3)), domain="local")
+    proto = model.proto()
+    for i, called in enumerate(calls):
+        nodes = [
+            helper.make_node(f"f{c}", [f"v{j}"], [f"v{j + 1}"], domain="local") for j, c in enumerate(called)
+        ]
+        nodes = nodes or [helper.make_node("Neg", ["v0"], ["v1"])]
+        function = helper.make_function("local", f"f{i}", ["v0"], nodes[-1].output, nodes, proto.opset_import)
+        proto.functions.append(function)
+    return proto
+
+
+def test_functions_that_never_end():
+    refused(with_functions([[0]]), "'f0' calls itself")
+    refused(with_functions([[1], [2], [1]]), "'f1' calls itself")
+    refused(with_functions([*([i + 1] * 10 for i in range(12)), []]), "the limit is 500,000")
+    refused(with_functions([*([i + 1] for i in range(2000)), []]), "more than 30 deep")
+    deepest = with_functions([*([i + 1] for i in range(structure.MAX_NESTING - 1)), []])
+    assert [layer.op for layer in load(deepest).graph.layers] == ["Neg"]
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("Transpose", {"perm": [0, 0, 1, 2]}),
+        ("Softmax", {"axis": 7}),
+        ("Softmax", {"axis": [1, 2]}),
+        ("Flatten", {"axis": "one"}),
+        ("MaxPool", {"kernel_shape": [2, 2], "strides": [0, 0]}),
+        ("MaxPool", {"kernel_shape": [-2, 2]}),
+        ("MaxPool", {"kernel_shape": [2]}),
+        ("MaxPool", {}),
+        ("Cast", {"to": 999}),
+    ],
+)
+def test_impossible_attributes_name_their_layer(op, attributes):
+    model = Model()
+    model.add(op, model.input(floats(1, 2, 4, 4)), **attributes)
+    with pytest.raises(gpufsa.Error, match=f"{op} '{op}0'"):
+        model.session()

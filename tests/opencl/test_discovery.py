@@ -1,0 +1,63 @@
+import os
+import subprocess
+import sys
+
+import pyopencl as cl
+import pytest
+
+import gpufsa
+from gpufsa.opencl import device as devices
+from gpufsa.opencl import discovery
+from gpufsa.opencl.device import Device
+
+
+def broken():
+    """A device whose compiler refuses everything."""
+    device = Device(discovery.open_device().cl)
+    device.build = lambda source: Device.build(device, "#error unknown target CPU 'generic'")
+    return device
+
+
+def offer(monkeypatch, *offered):
+    monkeypatch.setattr(discovery, "candidates", lambda choice: offered)
+    monkeypatch.setattr(discovery, "_opened", lambda device: device)
+
+
+def test_with_no_platform_the_message_says_what_to_install(monkeypatch):
+    monkeypatch.setattr(cl, "get_platforms", list)
+    with pytest.raises(gpufsa.DeviceError, match=r"No OpenCL device was found.*pocl-opencl-icd"):
+        gpufsa.WorkloadFactory()
+
+
+@pytest.mark.parametrize("choice", ["no such name", 99, -1])
+def test_a_choice_that_fits_nothing_lists_the_devices(choice):
+    with pytest.raises(gpufsa.DeviceError, match="There are: 0: "):
+        gpufsa.WorkloadFactory(choice)
+
+
+def test_a_broken_device_is_passed_over_with_a_warning(monkeypatch):
+    good = discovery.open_device()
+    offer(monkeypatch, broken(), good)
+    with pytest.warns(UserWarning, match="unknown target CPU"):
+        assert gpufsa.WorkloadFactory().device is good
+
+
+def test_with_only_broken_devices_the_message_has_the_cause_and_the_fix(monkeypatch):
+    offer(monkeypatch, broken())
+    with pytest.raises(gpufsa.DeviceError, match=r"(?s)No usable.*unknown target CPU.*conda-forge"):
+        gpufsa.WorkloadFactory()
+
+
+def test_a_device_that_miscomputes_is_not_used(monkeypatch):
+    monkeypatch.setattr(devices, "_PROBE", "kernel void probe(global int *x) { x[0] = 7; }")
+    with pytest.raises(gpufsa.DeviceError, match="wrong answer"):
+        gpufsa.WorkloadFactory(Device(discovery.open_device().cl))
+
+
+def test_the_pocl_wheel_without_a_linker_is_an_error_and_not_an_abort():
+    wheels = [i for i, device in enumerate(discovery.all_devices()) if devices._is_pocl_wheel(device)]
+    if not wheels:
+        pytest.skip("the PoCL wheel is not installed")
+    command = [sys.executable, "-c", f"import gpufsa; gpufsa.WorkloadFactory({wheels[0]})"]
+    result = subprocess.run(command, env=os.environ | {"PATH": "/nowhere"}, capture_output=True, text=True)
+    assert result.returncode == 1 and "install binutils" in result.stderr
