@@ -135,11 +135,13 @@ class Index:
     def __add__(self, other: Any) -> Any:
         if not isinstance(other, int | Index):
             return NotImplemented
-        return polynomial(self.terms + terms_of(other))
+        return polynomial(self.terms + terms_of(other)) if isinstance(other, Index) or other else self
 
     def __mul__(self, other: Any) -> Any:
         if not isinstance(other, int | Index):
             return NotImplemented
+        if isinstance(other, int):
+            return self if other == 1 else other and _intern(tuple((m, c * other) for m, c in self.terms))
         return polynomial(
             (tuple(sorted(m + n, key=_by_serial)) if n else m, c * d)
             for m, c in self.terms
@@ -271,7 +273,7 @@ def polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
     kept = [term for term in total.items() if term[1]]
     if not kept or (len(kept) == 1 and not kept[0][0]):
         return kept[0][1] if kept else 0
-    return _intern(tuple(sorted(kept, key=_term_order)))
+    return _intern(tuple(sorted(kept, key=_term_order) if len(kept) > 1 else kept))
 
 
 def terms_of(size: Size) -> tuple[tuple[Monomial, int], ...]:
