@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from gpufsa.backend.ort_provider.registration import register_provider
     from gpufsa.backend.session import InferenceSession
     from gpufsa.core.errors import DeviceError, Error, InputError, ModelError, UnsupportedError
     from gpufsa.core.types import DataType, Status, TensorInfo
@@ -26,6 +27,7 @@ _MODULES = {
     "TensorInfo": "core.types",
     "UnsupportedError": "core.errors",
     "WorkloadFactory": "workloads.factory",
+    "register_provider": "backend.ort_provider.registration",
 }
 __all__ = [
     "DataType",
@@ -40,6 +42,7 @@ __all__ = [
     "TensorInfo",
     "UnsupportedError",
     "WorkloadFactory",
+    "register_provider",
 ]
 
 

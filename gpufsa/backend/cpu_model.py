@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from gpufsa.backend.loader import Model
 from gpufsa.backend.maps import boxed, declare_text, declared_text, parse_type, unboxed
 from gpufsa.backend.partition import Partition
 from gpufsa.backend.patterns import dtype_of
+from gpufsa.backend.raw_tensors import array_at, write_at
 from gpufsa.core.errors import InputError, UnsupportedError
 from gpufsa.core.graph import Value
 from gpufsa.core.types import DataType
@@ -38,7 +38,10 @@ class CpuModel:
         self._weights = [v for v in reads if v.constant is not None and v not in fed]
         known = {*self._weights, *(layer.outputs[0] for layer in self._literals)}
         self.inputs = [value for value in reads if value not in known]
-        self._sources = {value: source for source, value in loaded.converter.values.items() if value in reads}
+        sources = loaded.converter.values.items()
+        self._stored: dict[Any, Any] = {
+            value: source.const_value for source, value in sources if value in known
+        }
         self._sessions: dict[tuple[str, ...], Any] = {}
 
     def __str__(self) -> str:
@@ -102,29 +105,11 @@ class CpuModel:
         graph.output.extend(onnx.helper.make_empty_tensor_value_info(value.name) for value in self._outputs)
         for value in self._weights:
             weights = graph.initializer.add()
-            ir.serde.serialize_tensor_into(weights, _in_memory(self._sources[value].const_value))
+            ir.serde.serialize_tensor_into(weights, self._stored[value])
             weights.name = value.name
         for layer in (*self._literals, *self._part.layers):
-            _read_external_data(layer.source)
             ir.serde.serialize_node_into(graph.node.add(), layer.source)
         return model
-
-
-def _in_memory(tensor: Any) -> Any:
-    external = isinstance(tensor, ir.ExternalTensor)
-    return ir.Tensor(tensor.numpy(), tensor.dtype, name=tensor.name) if external else tensor
-
-
-def _read_external_data(node: ir.Node) -> None:
-    """A model that is loaded from bytes has no folder to look for weights in."""
-    for name, attribute in list(node.attributes.items()):
-        if attribute.type is ir.AttributeType.TENSOR:
-            node.attributes[name] = ir.AttrTensor(name, _in_memory(attribute.value))
-        elif attribute.type is ir.AttributeType.GRAPH:
-            for value in attribute.value.initializers.values():
-                value.const_value = _in_memory(value.const_value)
-            for inner in attribute.value:
-                _read_external_data(inner)
 
 
 def _type_of(value: Value, data: Any) -> str:
@@ -149,8 +134,7 @@ def _to_feed(data: Any) -> Any:
     import onnxruntime
 
     value = onnxruntime.OrtValue.ortvalue_from_shape_and_type(list(data.shape), dtype.code)
-    packed = ir.Tensor(data).tobytes()
-    ctypes.memmove(value.data_ptr(), packed, len(packed))
+    write_at(value.data_ptr(), data)
     return value
 
 
@@ -162,10 +146,8 @@ def _run_raw(session: Any, feeds: dict[str, Any]) -> list[Any]:
     arrays = []
     for result in session.run_with_ort_values(None, values):
         dtype = DataType.from_onnx(result.element_type())
-        if _is_foreign(dtype):
-            data = ctypes.string_at(result.data_ptr(), result.tensor_size_in_bytes())
-            proto = onnx.TensorProto(data_type=dtype.code, dims=result.shape(), raw_data=data)
-            arrays.append(onnx.numpy_helper.to_array(proto))
-        else:
-            arrays.append(np.array(result.numpy()))
+        is_text = dtype is DataType.STRING
+        arrays.append(
+            result.numpy() if is_text else array_at(result.data_ptr(), result.shape(), dtype).copy()
+        )
     return arrays

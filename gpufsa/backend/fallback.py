@@ -12,14 +12,13 @@ from gpufsa.backend.loader import Model
 from gpufsa.backend.maps import declared_text
 from gpufsa.backend.partition import Partition, partition
 from gpufsa.backend.patterns import RunValue
-from gpufsa.backend.runner import STEPS
+from gpufsa.backend.runner import STEPS, on_host
 from gpufsa.core.errors import Error
 from gpufsa.core.graph import Graph, Layer, Value
 from gpufsa.core.tensor import Tensor
 from gpufsa.core.types import DataType
 from gpufsa.layer_support.analysis import Analysis
 from gpufsa.layer_support.registry import Definition, Stepwise
-from gpufsa.opencl.queue import TensorHandle
 from gpufsa.workloads.factory import WorkloadFactory
 
 MAX_NAMED = 20
@@ -51,12 +50,16 @@ def split(loaded: Model, refused: Sequence[Layer], analysis: Analysis) -> Graph:
             layer = Layer(_FALLBACK.name, tuple(model.inputs), tuple(outputs), {"model": model})
             layer.domain, layer.source = _FALLBACK.domain, _FALLBACK
             layers.append(layer)
-    reasons = [f"{layer}: {analysis.statuses[layer].reason}." for layer in refused[:MAX_NAMED]]
-    if len(refused) > MAX_NAMED:
-        reasons.append(f"And {len(refused) - MAX_NAMED} more, which 'gpufsa support' lists.")
-    heading = f"{len(refused)} of the model's layers run on onnxruntime's CPU provider:"
-    warnings.warn("\n  ".join([heading, *reasons]), stacklevel=3)
+    warnings.warn(announcement({layer: analysis.statuses[layer].reason for layer in refused}), stacklevel=3)
     return Graph(graph.inputs, graph.outputs, layers)
+
+
+def announcement(reasons: Mapping[Layer, str]) -> str:
+    """The warning that names the layers left to onnxruntime."""
+    lines = [f"{layer}: {reason}." for layer, reason in reasons.items()][:MAX_NAMED]
+    if len(reasons) > MAX_NAMED:
+        lines.append(f"And {len(reasons) - MAX_NAMED} more, which 'gpufsa support' lists.")
+    return "\n  ".join([f"{len(reasons)} of the model's layers run on onnxruntime's CPU provider:", *lines])
 
 
 def _analyse_with_types(loaded: Model, first: Analysis) -> Analysis:
@@ -104,7 +107,7 @@ class _Fallback:
     def _on_host(self, value: RunValue) -> Any:
         if isinstance(value, list):
             return [self._on_host(item) for item in value]
-        return self._queue.download(value) if isinstance(value, TensorHandle) else value
+        return on_host(self._queue, value)
 
 
 STEPS[_FALLBACK.domain, _FALLBACK.name] = _Fallback

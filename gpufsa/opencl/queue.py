@@ -88,8 +88,8 @@ class Queue:
             cl.enqueue_copy(self.cl, handle.buffer, whole, src_offset=array.offset, byte_count=array.nbytes)
         return handle
 
-    def download(self, handle: TensorHandle) -> Any:
-        array = np.empty(handle.shape, handle.dtype.numpy)
+    def download(self, handle: TensorHandle, into: Any = None) -> Any:
+        array = np.empty(handle.shape, handle.dtype.numpy) if into is None else into
         if array.size:
             cl.enqueue_copy(self.cl, _bytes_of(array), handle.buffer)
         return array

@@ -1,0 +1,1 @@
+"""gpufsa as a plugin execution provider of stock ONNX Runtime."""

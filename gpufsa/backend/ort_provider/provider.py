@@ -1,0 +1,106 @@
+"""The provider's logic: which layers it takes, and how it runs them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from gpufsa.backend import loops as loops
+from gpufsa.backend import sequences as sequences
+from gpufsa.backend.fallback import announcement
+from gpufsa.backend.ort_provider.abi.tensors import Call
+from gpufsa.backend.partition import Partition, partition
+from gpufsa.backend.raw_tensors import array_at, write_at
+from gpufsa.backend.runner import Runner, on_host
+from gpufsa.core.errors import InputError
+from gpufsa.core.graph import Graph, Layer, Value
+from gpufsa.layer_support.analysis import Analysis
+from gpufsa.opencl.queue import TensorHandle
+from gpufsa.workloads.factory import WorkloadFactory
+
+_OPTIONS = ("device", "precision", "fusion")
+_SWITCH = {"1": True, "true": True, "0": False, "false": False}
+# A node of another domain may be a function of the model, which is inlined and offered again.
+_OPERATOR_DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
+
+
+class Provider:
+    """The provider of one session. Its partitions share a queue, weights and scratch memory."""
+
+    def __init__(self, options: Mapping[str, str]) -> None:
+        settings: dict[str, Any] = dict(options)
+        for name in options:
+            if name not in _OPTIONS:
+                raise InputError(f"There is no provider option {name!r}. There are: {', '.join(_OPTIONS)}.")
+        if "fusion" in options:
+            if options["fusion"].lower() not in _SWITCH:
+                raise InputError(f"fusion is {options['fusion']!r}, but must be true or false.")
+            settings["fusion"] = _SWITCH[options["fusion"].lower()]
+        self._factory = WorkloadFactory(**settings)
+        self._announced: set[str] = set()
+
+    def claim(self, graph: Graph, nested: bool) -> list[list[Layer]]:
+        """The partitions that we take. The body of an If or Loop is offered before its parent."""
+        free = [layer for layer in graph.layers if not layer.source.taken]
+        reasons = self._refusals(graph)
+        while True:
+            parts = partition(graph.layers, [layer for layer in free if layer not in reasons])
+            if not (stranded := _stranded(graph, parts)):
+                break
+            reasons.update(dict.fromkeys(stranded, "it exchanges values other than tensors with the CPU"))
+        if not nested:
+            self._announce({k: reasons[k] for k in free if k in reasons and k.domain in _OPERATOR_DOMAINS})
+        return [part.layers for part in parts if part.chosen]
+
+    def _refusals(self, graph: Graph) -> dict[Layer, str]:
+        analysis = Analysis(self._factory.target)
+        analysis.graph(graph)
+        statuses = analysis.statuses
+        return {layer: statuses[layer].reason for layer in graph.layers if not statuses[layer]}
+
+    def _announce(self, reasons: Mapping[Layer, str]) -> None:
+        if new := {layer: why for layer, why in reasons.items() if layer.name not in self._announced}:
+            self._announced.update(layer.name for layer in new)
+            warnings.warn(announcement(new), stacklevel=1)
+
+    def compile(self, graph: Graph) -> Kernel:
+        return Kernel(Runner(graph, self._factory))
+
+
+def _stranded(graph: Graph, parts: list[Partition]) -> list[Layer]:
+    """Our layers that take or give what a fused node cannot: sequences, optionals and strings."""
+    shared = {*graph.outputs, *(value for part in parts for value in part.reads)}
+    stranded = []
+    for part in parts:
+        if part.chosen:
+            edge = {*part.reads, *shared.intersection(part.results)}
+            other = {value for value in edge if not _is_plain(value)}
+            stranded += [layer for layer in part.layers if other.intersection([*layer.reads, *layer.outputs])]
+    return stranded
+
+
+def _is_plain(value: Value) -> bool:
+    return not value.container and value.dtype is not None and value.dtype.kind != "o"
+
+
+class Kernel:
+    """Runs a partition. Tensors go straight between ONNX Runtime's memory and the device."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._inputs = [(i, value) for i, value in enumerate(runner.graph.inputs) if value.constant is None]
+
+    def __call__(self, call: Call) -> None:
+        # ONNX Runtime lets several threads into one session.
+        self._runner.factory.exclusively(self._run, call)
+
+    def _run(self, call: Call) -> None:
+        queue = self._runner.factory.queue
+        feeds = {value: call.input(position) for position, value in self._inputs}
+        for position, result in enumerate(self._runner.run(feeds)):
+            address = call.output(position, result.shape)
+            if isinstance(result, TensorHandle) and result.dtype.bits >= 8:
+                queue.download(result, into=array_at(address, result.shape, result.dtype))
+            else:
+                write_at(address, on_host(queue, result))
