@@ -7,9 +7,10 @@ from typing import Any
 
 from gpufsa.backend import fallback as fallbacks
 from gpufsa.backend import loops as loops
+from gpufsa.backend import pickling
 from gpufsa.backend import sequences as sequences
 from gpufsa.backend.feeds import NodeArg, accept, deliver
-from gpufsa.backend.loader import ModelSource, load
+from gpufsa.backend.loader import Model, ModelSource, load
 from gpufsa.backend.runner import Runner
 from gpufsa.core.errors import InputError, ModelError, UnsupportedError
 from gpufsa.core.graph import Graph
@@ -55,6 +56,20 @@ class InferenceSession:
         self._runner = Runner(graph, self._factory)
         self._inputs = {value.name: value for value in graph.inputs}
         self._outputs = {value.name: position for position, value in enumerate(graph.outputs)}
+        self._loaded: Model | None = loaded
+        self._options = {
+            "device": device,
+            "precision": precision,
+            "fallback": fallback,
+            "fusion": fusion,
+            "profiling": profiling,
+        }
+
+    def __reduce__(self) -> Any:
+        """A session pickles as its model and options. Unpickling opens a device and loads the model."""
+        if self._loaded is None:
+            raise InputError("The session is closed.")
+        return pickling.recipe(type(self), self._loaded, self._options, self._factory.target.name)
 
     @property
     def queue(self) -> Any:
@@ -90,6 +105,7 @@ class InferenceSession:
     def close(self) -> None:
         """Wait for runs under way, and free the model's memory. Outputs already returned stay valid."""
         self._factory.close()
+        self._loaded = None
         graph = self._runner.graph
         self._runner = Runner(Graph(graph.inputs, graph.outputs, []), self._factory)
 
