@@ -67,7 +67,11 @@ class _Repeater:
             return [copies.stack(self.queue, [row[i] for row in rows], a) for i, a in enumerate(axes)]
         # The body never ran, so only an analysis can tell what it would have yielded.
         analysis = Analysis(self._target)
-        analysis.lowering.values.update((v, _stand_in(given)) for v, given in self._feeds.items())
+        for value in self._outer:
+            like = analysis.lowering.values[value] = _stand_in(self._feeds[value])
+            if isinstance(like, Input):
+                # An empty axis is most likely the one that the body would have indexed.
+                analysis.lowering.values[value] = analysis.input([n or None for n in like.shape], like.dtype)
         yielded = analysis.body(self.body, [_stand_in(given) for given in arguments])
         empties = []
         for value, like, axis in zip(self.body.outputs[first:], yielded[first:], axes, strict=True):
