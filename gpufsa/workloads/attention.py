@@ -10,9 +10,10 @@ from typing import Any
 from gpufsa.core import expr
 from gpufsa.core.division import flatten, unflatten
 from gpufsa.core.expr import Expr
-from gpufsa.core.rewrite import Rewriter, binding, loads, replace_loads, substitute
+from gpufsa.core.rewrite import Rewriter, binding, loads, substitute
 from gpufsa.core.sizes import Index, Var, same
 from gpufsa.core.tensor import Contraction, Map, Softmax, Tensor
+from gpufsa.workloads.folding import inlined
 from gpufsa.workloads.groups import Group, RoutineGroup, points, variables
 
 # Queries and partial results of a larger head no longer fit in registers and local memory.
@@ -62,7 +63,7 @@ def fuse_attention(groups: Sequence[Group | RoutineGroup], outputs: Collection[T
 def _inlined(e: Expr, members: Collection[Tensor]) -> Expr:
     for member in sorted(members, key=lambda t: -t.serial):
         assert isinstance(member, Map)
-        e = replace_loads(e, lambda x, t=member: t.at(x.args) if x.attr is t else x)  # type: ignore[misc]
+        e = inlined(e, member)
     return e
 
 

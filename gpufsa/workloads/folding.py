@@ -14,12 +14,13 @@ from gpufsa.core import expr
 from gpufsa.core.division import Call
 from gpufsa.core.evaluate import evaluate
 from gpufsa.core.expr import Expr, Lifted
-from gpufsa.core.rewrite import loads, substitute, walk
+from gpufsa.core.rewrite import loads, replace_loads, substitute, walk
 from gpufsa.core.sizes import Atom, Index, Var, hint
-from gpufsa.core.tensor import Constant, Map, Tensor, ancestors
+from gpufsa.core.tensor import SMALL, Constant, Map, Tensor, ancestors
 from gpufsa.workloads.groups import Group, extents, points
 
 _fingerprints: weakref.WeakKeyDictionary[Tensor, str] = weakref.WeakKeyDictionary()
+_literals: weakref.WeakKeyDictionary[Tensor, Expr | None] = weakref.WeakKeyDictionary()
 
 
 def is_constant(e: Expr) -> bool:
@@ -39,6 +40,27 @@ def tabulate(e: Expr, axes: Sequence[Var]) -> Map:
     table = Map(extents(axes), lambda i: substitute(e, dict(zip(axes, i, strict=True))))
     table.constant = True
     return table
+
+
+def with_literals(e: Expr) -> Expr:
+    """An expression in which small constants that hold one value throughout are that number."""
+
+    def literal(load: Expr) -> Expr:
+        tensor = load.attr
+        if not (tensor.constant and hint(tensor.size) <= SMALL) or tensor.dtype.kind not in "fiub":
+            return load
+        if tensor not in _literals:
+            values = np.ascontiguousarray(evaluate(tensor)).ravel()
+            uniform = values.tobytes() == values[:1].tobytes() * values.size
+            _literals[tensor] = expr.const(values[0], tensor.dtype) if uniform else None
+        return load if (number := _literals[tensor]) is None else number
+
+    return replace_loads(e, literal)
+
+
+def inlined(e: Expr, tensor: Map) -> Expr:
+    """An expression that computes a map's elements where it loaded them."""
+    return replace_loads(e, lambda load: with_literals(tensor.at(load.args)) if load.attr is tensor else load)
 
 
 def fold_scales(group: Group) -> None:

@@ -13,10 +13,11 @@ from dataclasses import dataclass
 
 from gpufsa.core.division import flatten
 from gpufsa.core.expr import Expr
-from gpufsa.core.rewrite import Rewriter, loads, replace_loads, walk
+from gpufsa.core.rewrite import Rewriter, loads, walk
 from gpufsa.core.sizes import Index, Size, by_varying, hint, same
 from gpufsa.core.target import Target
-from gpufsa.core.tensor import Contraction, Decoded, Map, Result, Softmax, Tensor, ancestors
+from gpufsa.core.tensor import SMALL, Contraction, Decoded, Map, Result, Softmax, Tensor, ancestors
+from gpufsa.workloads.folding import inlined, with_literals
 from gpufsa.workloads.groups import (
     Group,
     Product,
@@ -64,11 +65,19 @@ class Facts:
         behind = filter(None, map(self.latest.get, tensor.sources))
         latest = max(behind, key=lambda t: t.serial, default=None)
         self.latest[tensor] = tensor if tensor.reductions else latest
-        if not tensor.reductions and all(s in self.from_sizes for s in tensor.sources):
-            if not tensor.sources or (tensor.static and hint(tensor.size) <= 64):
-                self.from_sizes.add(tensor)
+        if self._is_from_sizes(tensor):
+            self.from_sizes.add(tensor)
         if tensor in self.from_sizes or isinstance(tensor, Decoded) or _only_moves(tensor.body):
             self.views.add(tensor)
+
+    def _is_from_sizes(self, tensor: Map) -> bool:
+        """Shape arithmetic, ranges and masks made from them: cheaper to compute than to read."""
+        if tensor.reductions or not all(s in self.from_sizes for s in tensor.sources):
+            return False
+        if any(s.constant and hint(s.size) > SMALL for s in tensor.sources):
+            return False
+        tiny = tensor.static and hint(tensor.size) <= 64
+        return tiny or not tensor.sources or all(e.op in _CHEAP for e in walk(tensor.body))
 
     def is_scaling(self, tensor: Map) -> bool:
         """Whether a map multiplies by a number known on the host."""
@@ -218,12 +227,13 @@ def _absorb(group: Group, tensor: Map) -> None:
     if isinstance(tensor, Contraction) and is_tiled(tensor):
         (load,) = (e for e in loads(group.body) if e.attr is tensor)
         group.product = Product.of(tensor)
+        group.product.a, group.product.b = with_literals(tensor.a), with_literals(tensor.b)
         rewrite = Rewriter({**(_invert(group, load) or {}), load: group.product.total})
         group.body, group.index = rewrite(group.body), tuple(map(rewrite, group.index))
         return
     if tensor.reductions:
         group.rows = next(e.free for e in loads(group.body) if e.attr is tensor)
-    group.rewrite(lambda e: replace_loads(e, lambda x: tensor.at(x.args) if x.attr is tensor else x))
+    group.rewrite(lambda e: inlined(e, tensor))
 
 
 def _new_group(tensor: Map) -> Group:

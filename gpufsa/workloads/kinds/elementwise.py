@@ -36,9 +36,9 @@ def storage_axes(group: Group, builder: Builder) -> list[Var]:
 
 def vector_width(builder: Builder, e: Expr, extent: Size) -> int:
     """How many neighbouring elements of an expression to compute at once."""
-    if not all(c_types.has_vectors(n.dtype) for n in walk(e) if n.op == "load" or n is e):
-        if not (e.dtype.is_float and c_types.has_vectors(e.dtype)):
-            return 1
+    narrow_loads = all(c_types.has_vectors(load.dtype) for load in loads(e))
+    if not (c_types.has_vectors(e.dtype) and (narrow_loads or e.dtype.is_float)):
+        return 1
     width = builder.target.vector_width
     read = [builder.storage[load.attr].dtype for load in loads(e) if not load.attr.constant]
     if read and all(dtype.itemsize <= 2 for dtype in read):

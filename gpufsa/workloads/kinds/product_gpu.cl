@@ -105,10 +105,13 @@ for (int step = 1; step <= {{ kernel.size(steps) }}; ++step) {
 
 {% set n = var("nv", column_blocks * BN // 4) * 4 + lane(4) %}
 {% if tile.slices == 1 %}
+{% macro epilogue(guarded) %}
 #pragma unroll
 for (int i = 0; i < {{ TM }}; ++i) {
   const int m = m_block * {{ BM }} + (i / 4 * {{ Y }} + y) * 4 + i % 4;
+  {% if guarded %}
   if (m >= {{ kernel.size(M) }}) continue;
+  {% endif %}
   #pragma unroll
   for (int j = 0; j < {{ TN // 4 }}; ++j) {
     const int nv = n_block * {{ BN // 4 }} + j * {{ X }} + x;
@@ -116,6 +119,17 @@ for (int i = 0; i < {{ TM }}; ++i) {
     {{ operands.store(kernel, batch, var("m", M), n, "total") }}
   }
 }
+{% endmacro %}
+{% if M is integer and M % BM == 0 %}
+{{ epilogue(false) }}
+{% else %}
+// Without a branch for each row, the epilogue's loads are in flight together.
+if ((m_block + 1) * {{ BM }} <= {{ kernel.size(M) }}) {
+  {{ epilogue(false) }}
+} else {
+  {{ epilogue(true) }}
+}
+{% endif %}
 {% else %}
 // The slices' sums meet in local memory, and are added in a fixed order.
 #pragma unroll

@@ -8,7 +8,7 @@
 {% set S = [tile.stages, steps + 1] | min if steps is integer else tile.stages %}
 {% set STAGE = (BM + BN) * C %}
 {# A line's chunks are permuted, so that the same chunk of eight lines covers all banks. #}
-{% macro swizzled(line, chunk) %}({{ line }}) * {{ C }} + (({{ chunk }}) ^ ({{ line }}) / {{ 8 // C }} % {{ C }}){% endmacro %}
+{% macro swizzled(line, chunk) %}({{ line }}) * {{ C }} + (({{ chunk }}) ^ ({{ line }}) / {{ ceil_div(8, C) }} % {{ [C, 8] | min }}){% endmacro %}
 {% set k = (var("step", steps) * C + var("chunk", C)) * E + lane(E) %}
 {% set m, n = var("m", M), var("n", N) %}
 {% set sides = {"a": operands.a(batch, m, k), "b": operands.b(batch, n, k) if weights is none else weights[batch, n, k]} %}
@@ -125,8 +125,9 @@ const float8 totals[{{ WM // 8 }}][{{ WN // 32 }}] = {
 };
 #pragma unroll
 for (int i = 0; i < {{ WM // 8 }}; ++i) {
-  const int row = m_block * {{ BM }} + warp_row + i * 8 + member / 4;
-  if (row >= {{ kernel.size(M) }}) continue;
+  // Rows past the end are copies of the last, and store it again: a branch would make the
+  // epilogue's loads wait for one another.
+  const int row = min(m_block * {{ BM }} + warp_row + i * 8 + member / 4, {{ kernel.size(M - 1) }});
   #pragma unroll
   for (int v = 0; v < {{ WN // 32 }}; ++v) {
     const int nv = (n_block * {{ BN }} + warp_column) / 8 + v * 4 + member % 4;

@@ -20,7 +20,7 @@ from gpufsa.workloads.kinds.operands import Operands
 
 @dataclass(frozen=True)
 class TensorSchedule:
-    """A work-group's tile and a warp's part of it; `stages` tiles of `chunks` * 16 bytes deep are in flight."""
+    """A work-group's tile and a warp's part; `stages` tiles, `chunks` * 16 bytes deep, are in flight."""
 
     rows: int
     columns: int
@@ -41,17 +41,16 @@ class TensorSchedule:
 _TILES = (
     (128, 128, 64, 64, 8, 3),
     (128, 128, 64, 32, 8, 3),
-    (128, 256, 64, 64, 8, 3),
-    (128, 128, 64, 32, 4, 4),
     (128, 64, 64, 32, 8, 3),
-    (128, 64, 32, 32, 4, 3),
     (64, 128, 32, 64, 8, 3),
     (64, 64, 32, 32, 8, 4),
     (64, 64, 32, 32, 4, 3),
     (128, 32, 32, 32, 4, 3),
     (64, 32, 16, 32, 8, 4),
     (32, 64, 16, 32, 8, 6),
+    (32, 64, 16, 32, 16, 4),
     (32, 32, 16, 32, 8, 6),
+    (32, 32, 16, 32, 16, 5),
 )
 
 
@@ -108,7 +107,7 @@ def build(operands: Operands, builder: Builder, tile: TensorSchedule) -> Kernel:
         local_size=[tile.threads],
         flops=operands.flops,
         operands=operands,
-        weights=operands.packed(1, 64, by_column, "columns", dtype) if operands.constant_b else None,
+        weights=operands.packed(1, 128, by_column, "columns", dtype) if operands.constant_b else None,
         tile=tile,
         half=dtype is DataType.F16,
         copyable=copyable,
