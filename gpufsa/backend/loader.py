@@ -34,6 +34,8 @@ class Model:
 
     def infer_types(self) -> None:
         """Add what ONNX's shape inference can tell to the values' declarations."""
+        if any("map(" in value.container for value in self.graph.inputs):
+            return  # It would see that input untyped, on which onnx 1.23 crashes.
         with contextlib.suppress(ir.serde.SerdeError):  # onnx-ir cannot hold an inferred map type.
             passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(self.ir)
         for source, value in self.converter.values.items():
