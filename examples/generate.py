@@ -1,6 +1,6 @@
 """Generate text with a GPT-2 model, keeping its key/value cache on the device.
 
-    pip install tokenizers
+    pip install "tokenizers>=1"
     python examples/generate.py model.onnx tokenizer.json "The lighthouse keeper"
 
 The model takes input_ids, attention_mask, position_ids and past_key_values.*, and yields logits
@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=40)
     arguments = parser.parse_args()
-    tokenizer = Tokenizer.from_file(arguments.tokenizer)
+    tokenizer = Tokenizer.from_file(arguments.tokenizer).compile()
     prompt = tokenizer.encode(arguments.prompt).ids
     if not prompt or arguments.tokens < 1:
         parser.error("give a prompt, and ask for at least one token")
