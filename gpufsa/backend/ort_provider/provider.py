@@ -16,6 +16,7 @@ from gpufsa.backend.runner import Runner, on_host
 from gpufsa.core.errors import InputError
 from gpufsa.core.graph import Graph, Layer, Value
 from gpufsa.layer_support.analysis import Analysis
+from gpufsa.layer_support.onnx_graphs import has_body
 from gpufsa.opencl.queue import TensorHandle
 from gpufsa.workloads.factory import WorkloadFactory
 
@@ -40,8 +41,10 @@ class Provider:
         self._factory = WorkloadFactory(**settings)
         self._announced: set[str] = set()
 
-    def claim(self, graph: Graph, nested: bool) -> list[list[Layer]]:
+    def claim(self, graph: Graph, parent: Layer | None) -> list[list[Layer]]:
         """The partitions that we take. The body of an If or Loop is offered before its parent."""
+        if parent and has_body(parent):
+            return []  # Unless we take the parent it is inlined, which fails if it holds fused nodes.
         free = [layer for layer in graph.layers if not layer.source.taken]
         reasons = self._refusals(graph)
         while True:
@@ -49,7 +52,7 @@ class Provider:
             if not (stranded := _stranded(graph, parts)):
                 break
             reasons.update(dict.fromkeys(stranded, "it exchanges values other than tensors with the CPU"))
-        if not nested:
+        if parent is None:
             self._announce({k: reasons[k] for k in free if k in reasons and k.domain in _OPERATOR_DOMAINS})
         return [part.layers for part in parts if part.chosen]
 

@@ -153,6 +153,25 @@ def test_a_loop_carries_values_and_reads_outer_ones():
     assert ["Loop"] in placement(check(model, model.feeds | {"x1": np.array(5)}))[0]
 
 
+@pytest.mark.filterwarnings("ignore:.*layers run on onnxruntime")
+def test_a_sequence_map_on_the_cpu_is_inlined_and_its_body_taken_then():
+    item = helper.make_tensor_value_info("item", TensorProto.FLOAT, [None])
+    result = helper.make_tensor_value_info("result", TensorProto.FLOAT, [None])
+    body = helper.make_graph([helper.make_node("Neg", ["item"], ["result"])], "body", [item], [result])
+    model = Model()
+    model.inputs.append(helper.make_tensor_sequence_value_info("items", TensorProto.FLOAT, [None]))
+    model.feeds["items"] = [floats(3), floats(4)]
+    model.add("SequenceMap", "items", body=body)
+    assert any("Neg" in ops for ops in placement(check(model, only_ours=False))[0])
+
+
+def test_an_attribute_that_holds_a_type_is_no_obstacle():
+    model = Model()
+    nothing = model.add("Optional", type=helper.make_tensor_type_proto(TensorProto.FLOAT, [2]))
+    model.add("Or", model.add("OptionalHasElement", nothing), model.input([True, False]))
+    check(model, only_ours=False, optimise=False)
+
+
 @pytest.mark.filterwarnings("error")
 def test_functions_of_the_model_are_taken_once_inlined():
     model = Model()

@@ -16,7 +16,7 @@ import onnx
 from gpufsa.backend.ort_provider.abi.api import Api, text_of
 from gpufsa.backend.ort_provider.abi.tensors import locate
 from gpufsa.backend.raw_tensors import array_at
-from gpufsa.core.errors import UnsupportedError
+from gpufsa.core.errors import Error, UnsupportedError
 from gpufsa.core.graph import Graph, Layer, Value
 from gpufsa.core.tensor import SMALL, Constant, constant
 from gpufsa.core.types import DataType, Dim
@@ -52,6 +52,14 @@ class Reader:
         found = Graph([], self._values("Graph_GetOutputs", graph, names), layers)
         found.inputs = [value for value in found.outer if value.constant is None]
         return found
+
+    def parent(self, graph: int) -> Layer | None:
+        """The operator of the node that a graph is the body of."""
+        if not (node := self._api.get("Graph_GetParentNode", graph)):
+            return None
+        return Layer(
+            self._api.text("Node_GetOperatorType", node), domain=self._api.text("Node_GetDomain", node)
+        )
 
     def fused(self, graph: int, node: int) -> Graph:
         """A partition, with the inputs and outputs of the node that takes its place."""
@@ -106,7 +114,11 @@ class Reader:
         found, known = {}, schema.attributes if schema else {}
         for attribute in self._api.items("Node_GetAttributes", node):
             name = self._api.text("OpAttr_GetName", attribute)
-            kind = self._api.get("OpAttr_GetType", attribute, kind=c_int)
+            try:
+                kind = self._api.get("OpAttr_GetType", attribute, kind=c_int)
+            except Error:
+                found[name] = NotImplemented  # The C API cannot read a type, such as Optional's.
+                continue
             if kind != _GRAPH:
                 value = self._attribute(attribute, kind)
                 # ONNX Runtime fills in defaults, which would count as attributes that the model sets.
@@ -120,8 +132,6 @@ class Reader:
             tensor = self._constant(value, keep=True)
             self._api.ReleaseValue(value)
             return tensor
-        if not _INT <= kind <= _STRINGS:
-            return NotImplemented  # The C API cannot read types or sparse tensors.
         size = c_size_t()
         # Asking for the size is answered with an error.
         self._api.ReleaseStatus(self._api.ReadOpAttr(attribute, kind, None, 0, byref(size)))

@@ -23,7 +23,7 @@ Kernel = Callable[[Call], None]
 class Logic(Protocol):
     """What a provider decides and does for one session."""
 
-    def claim(self, graph: Graph, nested: bool) -> Sequence[Sequence[Layer]]: ...
+    def claim(self, graph: Graph, parent: Layer | None) -> Sequence[Sequence[Layer]]: ...
 
     def compile(self, graph: Graph) -> Kernel: ...
 
@@ -147,8 +147,8 @@ class _Plugin:
             return self._claim_any(session, graph, support)
         # After Ctrl-C this runs again, and must not claim a group twice.
         if session.pending is None:
-            offered = Reader(self._api, session.fused, keep=False).offered(graph)
-            groups = session.logic.claim(offered, nested=bool(self._api.get("Graph_GetParentNode", graph)))
+            reader = Reader(self._api, session.fused, keep=False)
+            groups = session.logic.claim(reader.offered(graph), reader.parent(graph))
             session.pending = [[layer.source.address for layer in group] for group in reversed(groups)]
         while session.pending:
             self._api.claim(support, session.pending.pop())
