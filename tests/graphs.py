@@ -56,7 +56,7 @@ class RandomGraph(Model):
         return self.random.randrange(len(shape))
 
     def weights(self, *shape, fan=1):
-        return (self.numbers.normal(size=shape) / math.sqrt(fan)).astype(np.float32)
+        return np.array(self.numbers.normal(size=shape) / math.sqrt(fan), np.float32)
 
     def fed(self, shape, fan=1):
         first, *others = (self.weights(*(dim[i] for dim in shape), fan=fan) for i in range(FEEDS))
