@@ -109,7 +109,7 @@ class Describer:
 def _rewritten(size: Size, meanings: Mapping[Any, Size]) -> Size:
     if isinstance(size, int):
         return size
-    return value_of(size, {a: meanings.get(a, Index.of(a)) for a in size.atoms()})  # type: ignore[no-any-return]
+    return value_of(size, {a: meanings.get(a, Index.of(a)) for a in size.atoms()})
 
 
 def match_sizes(pattern: Sequence[Size], numbers: Sequence[int], bindings: Bindings) -> bool:

@@ -223,7 +223,7 @@ class Runner:
             if tensor.dtype.is_integer:
                 values = [describer.size((tensor, i), v) for i, v in enumerate(values)]
             read[tensor] = values if tensor.dtype.is_integer else array
-            return values  # type: ignore[no-any-return]
+            return values
 
         def lower() -> tuple[list[Any], Lowering, list[Layer]]:
             read.clear()

@@ -30,7 +30,7 @@ def declare(value: Value, source: ir.Value) -> None:
         containers.append("seq" if isinstance(kind, ir.SequenceType) else "optional")
         kind = kind.elem_type
     value.container = " ".join(containers)
-    if kind is not None and int(kind.dtype):
+    if kind is not None and kind.dtype:
         value.dtype = DataType.from_onnx(int(kind.dtype))
     if source.shape is not None:
         dims = (d if isinstance(d, int) else d.value for d in source.shape)
@@ -84,7 +84,7 @@ class Converter:
         if domain not in self._opsets:
             raise ModelError(f"{layer}: the model imports no opset for the domain {domain!r}.")
         layer.version = self._opsets[domain]
-        layer.inputs = tuple(v and self._use(v, str(layer)) for v in node.inputs)
+        layer.inputs = tuple(None if v is None else self._use(v, layer) for v in node.inputs)
         attributes = {}
         for key, attribute in node.attributes.items():
             if not attribute.is_ref():
@@ -103,7 +103,7 @@ class Converter:
                 value.constant = constant_from(source.const_value)
         return self.values[source]
 
-    def _use(self, source: ir.Value, user: str) -> Value | None:
+    def _use(self, source: ir.Value, user: Layer | str) -> Value | None:
         if source not in self.values and source.name:
             raise ModelError(f"{user} reads {source.name!r}, which nothing before it defines.")
         return self.values.get(source)
@@ -156,11 +156,11 @@ def _nearest(versions: Sequence[int], version: int) -> int:
 
 
 def _node_proto(layer: Layer) -> onnx.NodeProto:
-    names = [
+    inputs, outputs = (
         [f"{side}{i}" if value else "" for i, value in enumerate(values)]
         for side, values in (("in", layer.inputs), ("out", layer.outputs))
-    ]
-    node = onnx.helper.make_node(layer.op, *names, domain=layer.domain)
+    )
+    node = onnx.helper.make_node(layer.op, inputs, outputs, domain=layer.domain)
     for name, value in layer.attributes.items():
         if isinstance(value, Graph):
             node.attribute.append(ir.serde.serialize_attribute(layer.source.attributes[name]))
