@@ -59,7 +59,10 @@ class Queue:
         return TensorHandle(self._pool.allocate(nbytes), tuple(shape), dtype)
 
     def write(self, buffer: Any, array: Any) -> None:
-        if array.size:
+        if array.size == 1:
+            # Unlike a copy, a fill does not wait for earlier launches: a loop's counter stalls nothing.
+            cl.enqueue_fill_buffer(self.cl, buffer, _bytes_of(array), 0, array.nbytes)
+        elif array.size:
             cl.enqueue_copy(self.cl, buffer, _bytes_of(np.ascontiguousarray(array)))
 
     def upload(self, array: Any) -> TensorHandle:
