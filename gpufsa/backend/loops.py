@@ -52,8 +52,9 @@ class _Repeater:
 
     def _resident(self, value: RunValue) -> RunValue:
         """Data goes to the device once. What may be a shape or a condition is needed here."""
-        large = isinstance(value, np.ndarray) and value.size > MAX_ELEMENTS
-        return self.queue.upload(value) if large and dtype_of(value).kind != "o" else value
+        if not isinstance(value, np.ndarray) or dtype_of(value).kind == "o":
+            return value
+        return self.queue.upload(value) if dtype_of(value).is_float or value.size > MAX_ELEMENTS else value
 
     def iterate(self, arguments: Sequence[RunValue]) -> list[RunValue]:
         self._feeds.update(zip(self.body.inputs, arguments, strict=True))

@@ -152,7 +152,9 @@ class Analysis:
         except (NeedsData, Undetermined):
             self._pass_over(layer, self._stand_ins(layer, branches))
             replacement = []
-        if (self._host.asked and self.scope.guards) or not self._guessed.isdisjoint(layer.reads):
+        if (self._host.asked and (branches or self.scope.guards)) or not self._guessed.isdisjoint(
+            layer.reads
+        ):
             self._guessed.update(filter(None, layer.outputs))
         return [part for part in replacement if part not in self.statuses]
 

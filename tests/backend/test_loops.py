@@ -129,7 +129,8 @@ def test_scan_axes_and_directions(seed):
     rng = np.random.default_rng(seed)
     axes, out_axes = rng.integers(-3, 3, (2, 2)).tolist()
     directions, out_directions = rng.integers(0, 2, (2, 2)).tolist()
-    a, b = (np.moveaxis(floats(4, 2, 3, seed=i), 0, axis).copy() for i, axis in enumerate(axes))
+    length = 4 if seed < 4 else 1
+    a, b = (np.moveaxis(floats(length, 2, 3, seed=i), 0, axis).copy() for i, axis in enumerate(axes))
     Text(
         f"""
     g (float[2, 3] x, float{list(a.shape)} a, float{list(b.shape)} b)
@@ -185,3 +186,16 @@ def test_local_functions_with_attributes_inside_a_body():
     Leak <slope: float = 0.5> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }""",
         x=floats(3, 4),
     ).check()
+
+
+def test_a_scan_of_one_step_fuses_with_its_neighbours():
+    model = Text(
+        f"""
+    g (float[2, 3] x, float[n, 2, 3] a) => (float[?, 2, 3] z) {{
+        y, us, vs = Scan(x, a, a) <num_scan_inputs = 2, {SCAN_BODY}>
+        z = Relu(vs)
+    }}""",
+        x=floats(2, 3),
+        a=floats(1, 2, 3),
+    )
+    assert len(launches(model.check({"x": floats(2, 3), "a": floats(3, 2, 3)}), model.feeds)) == 1

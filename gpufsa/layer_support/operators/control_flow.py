@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpufsa.core.graph import Graph, Layer
-from gpufsa.core.sizes import Size, require
+from gpufsa.core.sizes import Size, require, same
 from gpufsa.core.tensor import Input, Tensor
 from gpufsa.core.types import DataType
 from gpufsa.layer_support.registry import Array, Context, Expansion, operator
@@ -83,22 +83,37 @@ def scan(
     scan_output_axes: list[int] | None = None,
     scan_output_directions: list[int] | None = None,
     context: Context,
-) -> Outline:
+) -> Outline | Expansion:
     require(0 < num_scan_inputs <= len(inputs), f"it cannot scan {num_scan_inputs} of {len(inputs)} inputs")
     states = inputs[:-num_scan_inputs]
     _check_body(body, len(inputs), max(context.outputs, len(states)))
     per_value("scan_input_directions", scan_input_directions, num_scan_inputs)
     per_value("scan_output_directions", scan_output_directions, len(body.outputs) - len(states))
     axes = per_value("scan_output_axes", scan_output_axes, len(body.outputs) - len(states))
-    length, slices = _slices(
-        inputs[len(states) :], per_value("scan_input_axes", scan_input_axes, num_scan_inputs)
-    )
+    input_axes = per_value("scan_input_axes", scan_input_axes, num_scan_inputs)
+    length, slices = _slices(inputs[len(states) :], input_axes)
 
     def results(yielded: list[Any], new: StandIn) -> list[Any]:
         items = zip(yielded[len(states) :], axes, strict=True)
         return [new(x.shape, x.dtype) for x in states] + [_stacked(*item, length, new) for item in items]
 
+    if same(length, 1) and context.since(9):
+        return _once(context.layer, body, input_axes, axes)
     return Outline(results, body, [*states, *slices])
+
+
+def _once(layer: Layer, body: Graph, input_axes: Sequence[int], output_axes: Sequence[int]) -> Expansion:
+    """A scan of one step, as a decoder makes for each token, joins the enclosing graph."""
+
+    def wires(op: str, sources: Sequence[Any], targets: Sequence[Any], axes: Sequence[int]) -> list[Layer]:
+        chosen = [[]] * (len(body.inputs) - len(input_axes)) + [[axis] for axis in axes]
+        return [
+            Layer(op if axes else "Identity", (a,), (b,), {"axes": axes} if axes else {}, parent=layer)
+            for a, b, axes in zip(sources, targets, chosen, strict=False)
+        ]
+
+    before = wires("Squeeze", layer.inputs, body.inputs, input_axes)
+    return Expansion(before + body.layers + wires("Unsqueeze", body.outputs, layer.outputs, output_axes))
 
 
 @operator("Scan", since=8)
@@ -117,6 +132,7 @@ def batched_scan(
     one = scan(
         *items, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions, context=context
     )
+    assert isinstance(one, Outline)
     return Outline(
         lambda yielded, new: [_stacked(item, 0, batch, new) for item in one.results(yielded, new)],
         body,
