@@ -9,7 +9,9 @@ if TYPE_CHECKING:
     from gpufsa.backend.ort_provider.registration import register_provider
     from gpufsa.backend.session import InferenceSession
     from gpufsa.core.errors import DeviceError, Error, InputError, ModelError, UnsupportedError
+    from gpufsa.core.tensor import Map, Tensor
     from gpufsa.core.types import DataType, Status, TensorInfo
+    from gpufsa.layer_support.extensions import register_operator
     from gpufsa.workloads.factory import WorkloadFactory
     from gpufsa.workloads.sketch import LayerSupport, Sketch
 
@@ -21,12 +23,15 @@ _MODULES = {
     "InferenceSession": "backend.session",
     "InputError": "core.errors",
     "LayerSupport": "workloads.sketch",
+    "Map": "core.tensor",
     "ModelError": "core.errors",
     "Sketch": "workloads.sketch",
     "Status": "core.types",
+    "Tensor": "core.tensor",
     "TensorInfo": "core.types",
     "UnsupportedError": "core.errors",
     "WorkloadFactory": "workloads.factory",
+    "register_operator": "layer_support.extensions",
     "register_provider": "backend.ort_provider.registration",
 }
 __all__ = [
@@ -36,12 +41,15 @@ __all__ = [
     "InferenceSession",
     "InputError",
     "LayerSupport",
+    "Map",
     "ModelError",
     "Sketch",
     "Status",
+    "Tensor",
     "TensorInfo",
     "UnsupportedError",
     "WorkloadFactory",
+    "register_operator",
     "register_provider",
 ]
 

@@ -144,7 +144,52 @@ class TensorInfo:
             object.__setattr__(self, "scale", tuple(np.ravel(np.array(self.scale)).tolist()))
 
     def __str__(self) -> str:
-        return f"{self.dtype} {show_shape(self.shape)}"
+        text = f"{self.dtype} {show_shape(self.shape)}"
+        if isinstance(self.scale, tuple):
+            return f"{text} (scales on axis {self.axis})"
+        return text if self.scale is None else f"{text} (scale {self.scale}, zero point {self.zero_point})"
+
+    def fixed_shape(self) -> list[int]:
+        sizes = [size for size in self.shape if isinstance(size, int)]
+        if len(sizes) != len(self.shape):
+            raise InputError(f"it needs a fixed shape, not {show_shape(self.shape)}")
+        return sizes
+
+    def check(self) -> None:
+        """Raise unless the sizes and the quantisation make sense for the type."""
+        if not isinstance(self.dtype, DataType):
+            raise InputError(f"the type {self.dtype!r} is not a gpufsa.DataType")
+        if any(isinstance(size, int) and size < 0 for size in self.shape):
+            raise InputError(f"the shape {show_shape(self.shape)} has a negative size")
+        if problem := self._zero_point_problem() or self._scale_problem():
+            raise InputError(f"{self.dtype} {problem}")
+
+    def _zero_point_problem(self) -> str:
+        dtype = self.dtype
+        if dtype not in (DataType.QASYMM8, DataType.QASYMM8_SIGNED):
+            return "has no zero point" if self.zero_point else ""
+        fits = self.zero_point in range(int(dtype.lowest), int(dtype.highest) + 1)
+        return "" if fits else f"cannot hold the zero point {self.zero_point}"
+
+    def _scale_problem(self) -> str:
+        dtype, scale = self.dtype, self.scale
+        if scale is None:
+            return "needs a scale" if dtype.is_quantised else ""
+        # A bias may state the scale that it has anyway.
+        if not (dtype.is_quantised or dtype is DataType.S32):
+            return "has no scale"
+        limits, scales = np.finfo(np.float32), np.array(scale)
+        if scales.dtype.kind not in "iuf" or not np.all((scales >= limits.tiny) & (scales <= limits.max)):
+            return "needs scales that are positive and finite in float32"
+        if dtype is DataType.QSYMM8_PER_CHANNEL:
+            in_range = -len(self.shape) <= self.axis < len(self.shape)
+            fits = in_range and isinstance(scale, tuple) and len(scale) == self.shape[self.axis]
+            return "" if fits else f"needs a scale for each index of axis {self.axis}"
+        if isinstance(scale, tuple):
+            return "has a single scale" if dtype.is_quantised else ""
+        if dtype in (DataType.QS8, DataType.QS16) and scale not in [2.0**-p for p in range(dtype.bits)]:
+            return f"needs the scale 2^-p, for p from 0 to {dtype.bits - 1} fractional bits"
+        return ""
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from __future__ import annotations
 import inspect
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 from gpufsa.core.errors import ModelError, UnsupportedError
-from gpufsa.core.graph import Layer
+from gpufsa.core.graph import Layer, Value
 from gpufsa.core.host import HostValues
 from gpufsa.core.sizes import Size
 from gpufsa.core.target import Target
@@ -53,6 +53,18 @@ class Context:
 
     def since(self, version: int) -> bool:
         return self.layer.version is None or self.layer.version >= version
+
+    def apply(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Any:
+        """The first output of another operator, named "Op" or "domain.Op", in its newest version."""
+        domain, _, name = op.rpartition(".")
+        values = tuple(x and Value(f"input {i}") for i, x in enumerate(inputs))
+        layer = Layer(name, values, (Value("output"),), attributes, domain=domain, parent=self.layer)
+        definition = definition_of(layer)
+        result = definition and definition(inputs, replace(self, layer=layer))
+        result = result[0] if isinstance(result, tuple) else result
+        if not isinstance(result, Tensor):
+            raise UnsupportedError(f"it applies {op}, which has no definition that yields a tensor at once")
+        return result
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +12,6 @@ import pyopencl as cl
 import pyopencl.array
 
 from gpufsa.core.errors import DeviceError, InputError
-from gpufsa.core.evaluate import evaluate
 from gpufsa.core.target import PRECISIONS, Precision
 from gpufsa.core.tensor import Tensor
 from gpufsa.core.types import show_shape
@@ -21,7 +21,7 @@ from gpufsa.opencl.queue import Queue, TensorHandle
 from gpufsa.workloads.executable import Executable, Workspace
 from gpufsa.workloads.plan import Options
 from gpufsa.workloads.refusals import Planner
-from gpufsa.workloads.sketch import Sketch
+from gpufsa.workloads.sketch import ROOM, Sketch
 
 Result = TypeVar("Result")
 
@@ -47,9 +47,9 @@ class WorkloadFactory:
         self.lock = threading.RLock()
         self._closed = False
 
-    def executable(self, outputs: Sequence[Tensor]) -> Executable:
+    def executable(self, outputs: Sequence[Tensor], room: int = 1) -> Executable:
         """Plan some tensors and build their kernels."""
-        planner = Planner(outputs, self.device.probed, self.options)
+        planner = Planner(outputs, self.device.probed, replace(self.options, room=room))
         return Executable(planner.plan(), self.workspace, planner)
 
     def exclusively(self, work: Callable[..., Result], *arguments: Any) -> Result:
@@ -81,12 +81,17 @@ class WorkloadFactory:
 
 
 class Workload:
-    """A sketch, built. It keeps no tensors, so it runs on any that fit its inputs."""
+    """A sketch, built. It keeps no tensors, so it runs on any that fit its inputs.
+
+    Inputs are NumPy arrays, or pyopencl arrays on `queue`. Quantised tensors are their raw values.
+    """
 
     def __init__(self, factory: WorkloadFactory, sketch: Sketch) -> None:
         self._factory = factory
-        self._inputs, self._outputs = list(sketch.inputs), list(sketch.outputs)
-        self._executable = factory.executable(self._outputs)
+        self._inputs, self._outputs = [x.raw for x in sketch.inputs], [y.raw for y in sketch.outputs]
+        self._executable = factory.executable(self._outputs, ROOM)
+        self._constants = {t: factory.workspace.constant(t) for t in self._outputs if t.constant}
+        self.queue = factory.queue.cl
 
     @property
     def kernels(self) -> list[str]:
@@ -94,16 +99,29 @@ class Workload:
         return [kernel.listing for kernel in self._executable.plan.kernels]
 
     def run(self, *arrays: Any) -> list[Any]:
-        """Run on one array per input, and return one per output."""
+        """Run on one array per input, and return a NumPy array per output."""
+        return self._factory.exclusively(self._run, arrays, self._factory.queue.download)
+
+    def enqueue(self, *arrays: Any) -> list[Any]:
+        """Start a run without waiting for it, and return a pyopencl array per output."""
+        results = self._factory.exclusively(self._run, arrays, self._factory.queue.as_array)
+        self.queue.flush()
+        return results
+
+    def _run(self, arrays: Sequence[Any], deliver: Callable[[TensorHandle], Any]) -> list[Any]:
         if len(arrays) != len(self._inputs):
             raise InputError(f"The workload has {len(self._inputs)} inputs, but got {len(arrays)}.")
-        return self._factory.exclusively(self._run, arrays)
-
-    def _run(self, arrays: Sequence[Any]) -> list[Any]:
         queue = self._factory.queue
-        data = {t: self._handle(i, a) for i, (t, a) in enumerate(zip(self._inputs, arrays, strict=True))}
-        data |= self._executable.run({}, data)
-        return [np.array(evaluate(t)) if t.constant else queue.download(data[t]) for t in self._outputs]
+        given = {t: self._handle(i, a) for i, (t, a) in enumerate(zip(self._inputs, arrays, strict=True))}
+        computed = self._executable.run({}, given)
+        for tensor, constant in self._constants.items():
+            given[tensor] = TensorHandle(constant.execute(queue), tuple(map(int, tensor.shape)), tensor.dtype)
+        results = []
+        for tensor in self._outputs:
+            # The caller may write to an output, so none shares its memory with anything.
+            given[tensor] = computed.pop(tensor, None) or queue.copy(given[tensor])
+            results.append(deliver(given[tensor]))
+        return results
 
     def _handle(self, position: int, array: Any) -> TensorHandle:
         tensor = self._inputs[position]

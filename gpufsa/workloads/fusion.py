@@ -40,8 +40,9 @@ _CHEAP |= {"lt", "le", "eq", "and", "or", "xor", "not"}
 class Facts:
     """What the rules need to know about a graph of primitives."""
 
-    def __init__(self, outputs: Sequence[Tensor], target: Target) -> None:
+    def __init__(self, outputs: Sequence[Tensor], target: Target, room: int = 1) -> None:
         self.outputs = set(outputs)
+        self.max_members, self.max_nodes = MAX_MEMBERS * room, MAX_NODES * room
         self.max_buffers = min(target.max_parameter_bytes // 8 - SIZE_ARGUMENTS, 64)
         self.order = ancestors(outputs, lambda t: t.constant or t.empty)
         self.readers: dict[Tensor, list[Tensor]] = defaultdict(list)
@@ -88,7 +89,7 @@ class Facts:
     def _epilogue_end(self, product: Tensor) -> Tensor:
         """The last elementwise result through which all uses of a contraction pass."""
         end, pending, seen = product, [(product.serial, product)], {product}
-        for _ in range(MAX_MEMBERS // 2):
+        for _ in range(self.max_members // 2):
             if not pending:
                 break
             tensor = heapq.heappop(pending)[1]
@@ -145,7 +146,7 @@ def too_large(use: Use) -> str | None:
     if len(buffers) > use.facts.max_buffers:
         return "the kernel would need more arguments than the device allows"
     added = copies * (sum(1 for _ in walk(use.tensor.body)) - 1)
-    if len(group.members) >= MAX_MEMBERS or (added and len(nodes) + added > MAX_NODES):
+    if len(group.members) >= use.facts.max_members or (added and len(nodes) + added > use.facts.max_nodes):
         return "the kernel would grow too large"
     return None
 
@@ -245,8 +246,10 @@ def _new_group(tensor: Map) -> Group:
 class Fusion:
     """The groups that compute some outputs, in running order, and why each root is stored."""
 
-    def __init__(self, outputs: Sequence[Tensor], target: Target, across_layers: bool = True) -> None:
-        self.facts = Facts(outputs, target)
+    def __init__(
+        self, outputs: Sequence[Tensor], target: Target, across_layers: bool = True, room: int = 1
+    ) -> None:
+        self.facts = Facts(outputs, target, room)
         self.across_layers = across_layers
         self.reasons: dict[Tensor, str] = {}
         self.groups: list[Group | RoutineGroup] = []

@@ -40,6 +40,8 @@ class Options:
     precision: Precision = "fp32"
     fusion: bool = True
     chooser: Chooser | None = None
+    # Multiplies the limits on a kernel's code.
+    room: int = 1
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,7 @@ class Plan:
 def make_plan(outputs: Sequence[Tensor], target: Target, options: Options) -> Plan:
     """Plan the outputs, which are stored row-major. Inputs and constants among them need no kernel."""
     outputs = tuple(dict.fromkeys(t for t in outputs if not (t.constant or isinstance(t, Input))))
-    fusion = Fusion(outputs, target, options.fusion)
+    fusion = Fusion(outputs, target, options.fusion, options.room)
     builder = Builder(target, Storage(), options.precision, chooser=options.chooser)
     fixed = set(outputs)
     groups = fusion.groups

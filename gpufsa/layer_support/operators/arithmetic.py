@@ -37,8 +37,7 @@ _unary("Abs", "abs", NUMBERS)
 _unary("Neg", "neg", NUMBERS)
 _unary("Not", "not", BOOLS)
 _unary("BitwiseNot", "not", INTEGERS)
-for _name in ("Add", "Sub", "Mul", "Div"):
-    _binary(_name, _name.lower(), NUMBERS)
+_binary("Div", "div", NUMBERS)
 for _name in ("And", "Or", "Xor"):
     _binary(_name, _name.lower(), BOOLS)
     _binary(f"Bitwise{_name}", _name.lower(), INTEGERS)

@@ -7,6 +7,7 @@ from gpufsa.core.expr import Expr
 from gpufsa.core.sizes import Shape, Size, require
 from gpufsa.core.tensor import Contraction, Tensor
 from gpufsa.core.types import show_shape
+from gpufsa.layer_support.operators.convolution_parts import plain_weights
 from gpufsa.layer_support.registry import FLOATS, Context, operator
 from gpufsa.layer_support.tools import along, reshaped
 from gpufsa.layer_support.windows import Window, window
@@ -67,8 +68,11 @@ def conv(
     kernel_shape: list[int] | None = None,
     pads: list[int] | None = None,
     strides: list[int] | None = None,
+    weights_reshaped: bool = False,
     context: Context,
 ) -> Tensor:
+    if weights_reshaped:
+        w, bias = plain_weights(w, bias, x.shape[1] // group, kernel_shape)
     source = context.layer.inputs[0]
     check_filters(x, w, group, kernel_shape, source.name if source else "")
     geometry = window(x.shape[2:], w.shape[2:], auto_pad, pads, strides, dilations)
