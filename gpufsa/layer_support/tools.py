@@ -55,6 +55,14 @@ def scalar(name: str, x: Tensor) -> Expr:
     return x[(0,) * x.rank]
 
 
+def check_fits(name: str, part: Tensor, whole: Tensor) -> None:
+    """Refuse an input that would make another grow by broadcasting."""
+    problem = f"{name} {part.info} does not broadcast to {whole.info}"
+    require(part.rank <= whole.rank, problem)
+    for small, large in zip(reversed(part.shape), reversed(whole.shape), strict=False):
+        require(same(small, 1) or small == large, problem)
+
+
 def axis_of(axis: Size, rank: int) -> int:
     """An axis counted from the front."""
     axis = int(axis)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 
 from gpufsa.core import expr
+from gpufsa.core.expr import Expr
 from gpufsa.core.tensor import Tensor, pointwise
 from gpufsa.layer_support.registry import FLOATS, NUMBERS, operator
-from gpufsa.layer_support.tools import erf, exp, maximum, minimum, one_of, tanh
+from gpufsa.layer_support.tools import astype, erf, exp, maximum, minimum, one_of, real, tanh
 
 
 @operator("Relu", types=NUMBERS)
@@ -90,4 +91,8 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 
 @operator("Shrink", types=NUMBERS)
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    return pointwise(lambda v: expr.where(v > lambd, v - bias, expr.where(v < -lambd, v + bias, 0)), x)
+    def element(v: Expr, level: Expr) -> Expr:
+        return expr.where(level > lambd, v - bias, expr.where(level < -lambd, v + bias, 0))
+
+    # Integers stay exact unless the bias has a fraction.
+    return astype(pointwise(element, real(x) if bias % 1 else x, real(x)), x.dtype)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from gpufsa.core.expr import Expr
 from gpufsa.core.sizes import Shape, require
 from gpufsa.core.tensor import Contraction, Tensor, broadcast_shapes
-from gpufsa.core.types import show_shape
-from gpufsa.layer_support.registry import NUMBERS, operator
-from gpufsa.layer_support.tools import permuted
+from gpufsa.core.types import DataType, show_shape
+from gpufsa.layer_support.registry import NUMBERS, Context, operator
+from gpufsa.layer_support.tools import astype, check_fits, permuted
 
 
 @operator("MatMul", types=NUMBERS)
@@ -38,11 +38,16 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
+    context: Context | None = None,
 ) -> Tensor:
     require(a.rank == b.rank == 2, f"it needs matrices, not {a.info} and {b.info}")
     y = matmul(permuted(a, (1, 0)) if transA else a, permuted(b, (1, 0)) if transB else b)
+    if y.dtype.is_integer and (alpha % 1 or beta % 1):
+        # The product is exact. It is scaled as floats, and the sum is truncated once.
+        y = astype(y, DataType.F64 if context and context.target.fp64 else DataType.F32)
+        c = None if c is None else astype(c, y.dtype)
     y = y if alpha == 1 else y * alpha
-    if c is None or beta == 0:
-        return y
-    require(c.rank <= 2, f"C {c.info} does not broadcast to {y.info}")
-    return y + (c if beta == 1 else c * beta)
+    if c is not None and beta != 0:
+        check_fits("C", c, y)
+        y = y + (c if beta == 1 else c * beta)
+    return astype(y, a.dtype)

@@ -1,0 +1,189 @@
+"""Fourier transforms, as matrix products, and mel filters. A last axis holds real and imaginary parts."""
+
+from __future__ import annotations
+
+import math
+
+from gpufsa.core import expr
+from gpufsa.core.expr import Expr
+from gpufsa.core.sizes import Shape, Size, require
+from gpufsa.core.tensor import Contraction, Map, Tensor
+from gpufsa.core.types import DataType
+from gpufsa.layer_support.registry import FLOATS, INTEGERS, Context, Sizes, operator
+from gpufsa.layer_support.tools import (
+    along,
+    astype,
+    axis_of,
+    equal,
+    floor,
+    permuted,
+    replaced,
+    reshaped,
+    scalar,
+    single,
+    widened,
+)
+
+# A longer transform is split into shorter ones, since its matrix grows with the square.
+DIRECT_LENGTH = 1024
+
+
+def _roots(length: Size, sign: int, dtype: DataType) -> Tensor:
+    """The parts of exp(sign * 2 pi i * r / length), exact at quarter turns."""
+
+    def element(i: Shape) -> Expr:
+        quarters = expr.as_expr(i[0]) * 4
+        quadrant = (quarters + length // 2) / length
+        angle = expr.cast(quarters - quadrant * length, dtype) / length * (math.pi / 2)
+        # The sine is the cosine of a quarter turn less.
+        turns = quadrant + expr.as_expr(i[1]) * (4 - sign)
+        size = expr.where(equal(turns & 1, 0), expr.apply("cos", angle), expr.apply("sin", angle))
+        return expr.where(equal((turns + 1) & 2, 0), size, -size)
+
+    return Map([length, 2], element)
+
+
+def _rotation(roots: Tensor, t: Size, k: Size, source: Size, result: Size) -> Expr:
+    """What one part of a number adds to one part of its product with the root of t * k."""
+    length = roots.shape[0]
+    # The product can exceed 32 bits.
+    r = expr.as_index(expr.apply("rem", expr.as_expr(t) * expr.as_expr(k), length), length)
+    value = roots[r, (source + result) % 2]
+    return expr.where(source > result, -value, value)
+
+
+def _transform(x: Tensor, length: Size, bins: Size, sign: int, parts: int = 2) -> Tensor:
+    """The first `bins` outputs for signals along the last axis but one, cut or padded to `length`."""
+    roots, batch = _roots(length, sign, x.dtype), x.shape[:-2]
+    shape, summed = (*batch, bins, parts), (min(x.shape[-2], length), x.shape[-1])
+
+    def factors(i: Shape, k: Shape) -> tuple[Expr, Expr]:
+        return x[(*i[:-2], *k)], _rotation(roots, k[0], i[-2], k[1], i[-1])
+
+    if not isinstance(length, int) or length <= DIRECT_LENGTH:
+        return Contraction(shape, summed, factors)
+    short = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
+    if short == 1:
+        # A long prime length: the roots are looked up, where a product would store its whole matrix.
+        return Map(shape, lambda i: expr.reduce("sum", summed, lambda k: Expr.__mul__(*factors(i, k))))
+    long = length // short
+
+    # Cooley and Tukey: transform every long-th sample, rotate, and transform across those results.
+    def sample(i: Shape) -> Expr:
+        t = i[-2] * long + i[-3]
+        return expr.select(t < x.shape[-2], x[(*i[:-3], t, i[-1])], 0)
+
+    first = _transform(Map((*batch, long, short, x.shape[-1]), sample), short, short, sign)
+
+    def rotated(i: Shape) -> Expr:
+        *outer, k, t, result = i
+        real, imaginary = (first[(*outer, t, k, p)] * _rotation(roots, t, k, p, result) for p in (0, 1))
+        return real + imaginary
+
+    second = _transform(Map((*batch, short, long, 2), rotated), long, long, sign, parts)
+    return Map(shape, lambda i: second[(*i[:-2], i[-2] % short, i[-2] // short, i[-1])])
+
+
+def _mirrored(x: Tensor, length: Size) -> Tensor:
+    """The whole spectrum of a real signal, from its first half."""
+
+    def element(i: Shape) -> Expr:
+        upper = i[-2] > length // 2
+        k = expr.as_index(expr.where(upper, expr.as_expr(length - i[-2]), i[-2]))
+        value = expr.select(k < x.shape[-2], x[(*i[:-2], k, i[-1])], 0)
+        return expr.where(expr.all_of(upper, i[-1] == 1), -value, value)
+
+    return Map((*x.shape[:-2], length, x.shape[-1]), element)
+
+
+def _check_signal(x: Tensor) -> None:
+    require(x.rank >= 2, f"the input {x.info} has no signal axis")
+    require(x.shape[-1] <= 2 and x.shape[-1] >= 1, f"the last axis of {x.info} is not real or complex parts")
+
+
+@operator("DFT", types=FLOATS)
+def dft(
+    x: Tensor,
+    dft_length: Sizes | None = None,
+    axis: Sizes | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+    context: Context,
+) -> Tensor:
+    _check_signal(x)
+    chosen = axis_of(single("axis", axis) if axis else -2 if context.since(20) else 1, x.rank)
+    require(chosen != x.rank - 1, "the last axis holds real and imaginary parts, not a signal")
+    order = [*replaced(range(x.rank - 1), chosen), chosen, x.rank - 1]
+    signal, size, to_real = permuted(widened(x), order), x.shape[chosen], bool(inverse and onesided)
+    length = single("dft_length", dft_length) if dft_length else 2 * (size - 1) if to_real else size
+    require(length >= 1, f"the transform's length is {length}")
+    if inverse:
+        y = (
+            _transform(_mirrored(signal, length) if to_real else signal, length, length, 1, 2 - to_real)
+            / length
+        )
+    else:
+        y = _transform(signal, length, length // 2 + 1 if onesided else length, -1)
+    return astype(permuted(y, sorted(range(x.rank), key=order.__getitem__)), x.dtype)
+
+
+@operator("STFT", types=FLOATS)
+def stft(
+    signal: Tensor,
+    frame_step: Sizes,
+    window: Tensor | None = None,
+    frame_length: Sizes | None = None,
+    *,
+    onesided: int = 1,
+) -> Tensor:
+    # PyTorch's exporter leaves out the axis of parts.
+    x = widened(reshaped(signal, (*signal.shape, 1)) if signal.rank == 2 else signal)
+    _check_signal(x)
+    require(x.rank == 3, f"the signal {signal.info} is not a batch of signals")
+    step, samples = single("frame_step", frame_step), x.shape[1]
+    length = (
+        single("frame_length", frame_length) if frame_length else samples if window is None else window.size
+    )
+    require(step >= 1, f"frame_step is {step}, but must be positive")
+    require(length >= 1 and length <= samples, f"frames of {length} do not fit a signal of {samples}")
+    shape = (x.shape[0], (samples - length) // step + 1, length, x.shape[2])
+    frames: Tensor = Map(shape, lambda i: x[i[0], i[1] * step + i[2], i[3]])
+    if window is not None:
+        require(window.size == length, f"the window is {window.info}, but frames have {length} samples")
+        frames = frames * along(widened(window), 2, 4)
+    return astype(_transform(frames, length, length // 2 + 1 if onesided else length, -1), signal.dtype)
+
+
+@operator("MelWeightMatrix", types=INTEGERS)
+def mel_weights(
+    num_mel_bins: Sizes,
+    dft_length: Sizes,
+    sample_rate: Tensor,
+    lower_edge_hertz: Tensor,
+    upper_edge_hertz: Tensor,
+    *,
+    output_datatype: int = 1,
+) -> Tensor:
+    bands, length = single("num_mel_bins", num_mel_bins), single("dft_length", dft_length)
+    given = {
+        "sample_rate": sample_rate,
+        "lower_edge_hertz": lower_edge_hertz,
+        "upper_edge_hertz": upper_edge_hertz,
+    }
+    rate, lower, upper = (expr.cast(scalar(*item), DataType.F32) for item in given.items())
+    # The mel scale, without the constant factor that cancels.
+    low, high = (expr.apply("log1p", hertz / 700) for hertz in (lower, upper))
+
+    def edge(i: Shape) -> Expr:
+        return floor(700 * expr.apply("expm1", (high - low) / (bands + 2) * i[0] + low) * (length + 1) / rate)
+
+    edges = Map([bands + 2], edge)
+
+    def element(i: Shape) -> Expr:
+        left, peak, right = (edges[i[1] + k] for k in range(3))
+        at = expr.as_expr(i[0], DataType.F32)
+        slope = expr.where(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))
+        return expr.where(equal(at, peak), 1, expr.where((at > left) & (at < right), slope, 0))
+
+    return astype(Map([length // 2 + 1, bands], element), DataType.from_onnx(output_datatype))
