@@ -57,7 +57,7 @@ class CpuModel:
 
     def declare_outputs(self, types: Types) -> None:
         """Declare the types and ranks that onnxruntime infers."""
-        for value, output in zip(self._outputs, self._load(types).get_outputs(), strict=True):
+        for value, output in zip(self._outputs, self._load(types, threads=1).get_outputs(), strict=True):
             declare_text(value, output.type)
             # An unknown rank looks like a scalar here, so neither is declared.
             if value.shape is None and output.shape and not value.container:
@@ -76,10 +76,11 @@ class CpuModel:
         except Exception as error:  # onnxruntime's errors have no base class of their own.
             raise InputError(f"{self}: onnxruntime failed on these inputs: {error}") from error
 
-    def _load(self, types: Types) -> Any:
+    def _load(self, types: Types, threads: int = 0) -> Any:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
         options.log_severity_level = 4  # Its errors reach the user through ours.
         # Spinning threads would take the cores from the layers that follow.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

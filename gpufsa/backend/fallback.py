@@ -34,7 +34,7 @@ _FALLBACK = Definition("Fallback", _stepwise, domain="gpufsa", types=frozenset(D
 def split(loaded: Model, refused: Sequence[Layer], analysis: Analysis) -> Graph:
     """The model's graph, with one layer in place of each partition that onnxruntime runs."""
     graph = loaded.graph
-    if any(value and value.dtype is None for layer in refused for value in layer.outputs):
+    if not all(_is_typed(layer, analysis) for layer in graph.layers):
         analysis = _analyse_with_types(loaded, analysis)
         refused = [layer for layer in graph.layers if not analysis.statuses[layer]]
     parts = partition(graph.layers, refused)
@@ -62,20 +62,25 @@ def announcement(reasons: Mapping[Layer, str]) -> str:
     return "\n  ".join([f"{len(reasons)} of the model's layers run on onnxruntime's CPU provider:", *lines])
 
 
-def _analyse_with_types(loaded: Model, first: Analysis) -> Analysis:
-    """Judge the layers again, asking onnxruntime what each refused one yields.
+def _is_typed(layer: Layer, analysis: Analysis) -> bool:
+    return all(value.dtype or analysis.lowering.has(value) for value in filter(None, layer.outputs))
 
-    ONNX cannot infer that for other domains, and the layers that follow may get strings or maps.
+
+def _analyse_with_types(loaded: Model, first: Analysis) -> Analysis:
+    """Judge the layers again, asking onnxruntime for each type that is not known.
+
+    ONNX cannot infer types for other domains, and the layers that follow may get strings or maps.
     """
     analysis = Analysis(first.lowering.target)
     analysis.graph(Graph(loaded.graph.inputs, [], []))
     for layer in loaded.graph.layers:
-        if analysis.layer(layer) or all(value.dtype for value in filter(None, layer.outputs)):
+        analysis.layer(layer)
+        if _is_typed(layer, analysis):
             continue
         part = Partition([layer], True)
         model = CpuModel(loaded, part, part.results)
         if (types := _known_types(model, analysis)) is not None:
-            # A layer whose results are needed gets its error when its partition is loaded.
+            # The device may run what onnxruntime cannot; if not, loading its partition says so.
             with contextlib.suppress(Error):
                 model.declare_outputs(types)
             analysis.layer(layer)

@@ -44,6 +44,17 @@ def test_strings_pass_through_layers_that_the_device_has_for_numbers():
     assert turned.tolist() == [["a", "c"], ["b", "d"]] and numbers.tolist() == [[4, 2], [3, 1]]
 
 
+def test_types_are_followed_through_device_layers_of_unknown_rank():
+    model = Model()
+    scaled = model.add("Scaler", model.input(floats(3, 2)), domain=ML, offset=[0.0], scale=[2.0])
+    best = model.add("ArgMax", model.add("Tanh", scaled), axis=1)
+    names = model.add("ArrayFeatureExtractor", np.array(["no", "yes"], object), best, domain=ML)
+    model.add("Reshape", names, [-1])
+    model.add("ZipMap", scaled, domain=ML, classlabels_strings=["no", "yes"])
+    (labels, scores), expected = model.session(fallback=True).run(None, model.feeds), model.expected()
+    assert (labels.tolist(), scores) == (expected[0].tolist(), expected[1])
+
+
 def test_a_classifier_takes_a_map_and_yields_a_sequence_of_maps():
     model = Model()
     features = model.add("DictVectorizer", "features", domain=ML, string_vocabulary=["u", "v"])

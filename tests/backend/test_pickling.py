@@ -32,6 +32,20 @@ def test_a_pickle_holds_the_weights_and_options_and_needs_no_file(tmp_path):
         pickle.dumps(session)
 
 
+def test_weights_that_no_protobuf_holds_are_refused(tmp_path):
+    with open(tmp_path / "weights", "wb") as file:
+        file.truncate(2**31)  # Sparse, and never read.
+    weights = TensorProto(name="w", data_type=TensorProto.FLOAT, dims=[2**19, 2**10])
+    weights.data_location = TensorProto.EXTERNAL
+    weights.external_data.add(key="location", value="weights")
+    model = Model()
+    model.initializers.append(weights)
+    model.add("Gather", "w", model.input([1]))
+    onnx.save(model.proto(), tmp_path / "m.onnx")
+    with pytest.raises(gpufsa.InputError, match="open it by its path"):
+        pickle.dumps(gpufsa.InferenceSession(tmp_path / "m.onnx"))
+
+
 @pytest.mark.filterwarnings("ignore:.*layers run on onnxruntime")
 def test_a_model_that_takes_a_map_survives():
     model = Model()

@@ -76,9 +76,25 @@ def test_ctrl_c_arrives_as_keyboard_interrupt_and_the_session_lives_on():
         except KeyboardInterrupt:
             caught += 1
         verify(session)
+
+    # A second interrupt ends a call that would never finish.
+    import onnxruntime
+    onnxruntime.set_default_logger_severity(4)
+    endless, original = open_session(model), provider.Kernel.__call__
+    provider.Kernel.__call__ = lambda *arguments: signal.raise_signal(signal.SIGINT)
+    try:
+        try:
+            endless.run(None, model.feeds)
+        except Exception as error:
+            failure = error
+            str(error)
+    except KeyboardInterrupt:
+        caught += "KeyboardInterrupt" in str(failure)
+    provider.Kernel.__call__ = original
+    verify(endless)
     print(caught)
     """
-    assert run(script) == "43"
+    assert run(script) == "44"
 
 
 def test_exit_with_live_objects():
