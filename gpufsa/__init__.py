@@ -11,46 +11,90 @@ if TYPE_CHECKING:
     from gpufsa.core.errors import DeviceError, Error, InputError, ModelError, UnsupportedError
     from gpufsa.core.tensor import Map, Tensor
     from gpufsa.core.types import DataType, Status, TensorInfo
+    from gpufsa.inputs.feeds import read_inputs
+    from gpufsa.inputs.hub import fetch
     from gpufsa.layer_support.extensions import register_operator
+    from gpufsa.reports.bench import Benchmark, bench
+    from gpufsa.reports.compare import Comparison, compare
+    from gpufsa.reports.devices import DeviceList, list_devices
+    from gpufsa.reports.dot import to_dot
+    from gpufsa.reports.html import to_html
+    from gpufsa.reports.profile import Profile, profile
+    from gpufsa.reports.run import RunResult, read_labels, run
+    from gpufsa.reports.support import SupportReport, support_report
     from gpufsa.workloads.factory import WorkloadFactory
     from gpufsa.workloads.sketch import LayerSupport, Sketch
 
 # Names load on first use, so that `gpufsa --help` need not wait for onnx and pyopencl.
 _MODULES = {
+    "Benchmark": "reports.bench",
+    "Comparison": "reports.compare",
     "DataType": "core.types",
     "DeviceError": "core.errors",
+    "DeviceList": "reports.devices",
     "Error": "core.errors",
     "InferenceSession": "backend.session",
     "InputError": "core.errors",
     "LayerSupport": "workloads.sketch",
     "Map": "core.tensor",
     "ModelError": "core.errors",
+    "Profile": "reports.profile",
+    "RunResult": "reports.run",
     "Sketch": "workloads.sketch",
     "Status": "core.types",
+    "SupportReport": "reports.support",
     "Tensor": "core.tensor",
     "TensorInfo": "core.types",
     "UnsupportedError": "core.errors",
     "WorkloadFactory": "workloads.factory",
+    "bench": "reports.bench",
+    "compare": "reports.compare",
+    "fetch": "inputs.hub",
+    "list_devices": "reports.devices",
+    "profile": "reports.profile",
+    "read_inputs": "inputs.feeds",
+    "read_labels": "reports.run",
     "register_operator": "layer_support.extensions",
     "register_provider": "backend.ort_provider.registration",
+    "run": "reports.run",
+    "support_report": "reports.support",
+    "to_dot": "reports.dot",
+    "to_html": "reports.html",
 }
 __all__ = [
+    "Benchmark",
+    "Comparison",
     "DataType",
     "DeviceError",
+    "DeviceList",
     "Error",
     "InferenceSession",
     "InputError",
     "LayerSupport",
     "Map",
     "ModelError",
+    "Profile",
+    "RunResult",
     "Sketch",
     "Status",
+    "SupportReport",
     "Tensor",
     "TensorInfo",
     "UnsupportedError",
     "WorkloadFactory",
+    "bench",
+    "compare",
+    "fetch",
+    "list_devices",
+    "profile",
+    "read_inputs",
+    "read_labels",
     "register_operator",
     "register_provider",
+    "run",
+    "support_report",
+    "to_dot",
+    "to_html",
 ]
 
 

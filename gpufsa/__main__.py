@@ -1,0 +1,5 @@
+"""`python -m gpufsa` is the `gpufsa` command."""
+
+from gpufsa.cli.main import main
+
+main()

@@ -1,0 +1,58 @@
+"""The `gpufsa` command."""
+
+import io
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import gpufsa
+from gpufsa.cli import bench, compare, devices, profile, run, support, terminal
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    # Plain help needs no import of Rich, which would double the time to answer.
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="Exit status: 0 fine; 1 the answer is no; 2 bad input or usage, or no usable device.",
+)
+for command in (
+    run.run,
+    support.support,
+    compare.compare,
+    bench.bench,
+    profile.profile,
+    devices.devices,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"gpufsa {gpufsa.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run ONNX models on any OpenCL device."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model's names need not be in the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: terminal.warn(str(message))
+            app(arguments, prog_name="gpufsa")
+    except (gpufsa.Error, MemoryError) as error:
+        terminal.note(f"Error: {str(error) or 'out of memory.'}")
+        sys.exit(2)

@@ -1,0 +1,70 @@
+"""gpufsa support"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import gpufsa
+from gpufsa.cli import options, terminal
+from gpufsa.reports import summaries
+from gpufsa.reports.text import counted, some
+
+
+def support(
+    model: options.Model,
+    every: Annotated[
+        bool, Option("--all", help="List every layer, its kernel and why fusion stopped.")
+    ] = False,
+    html: options.Html = None,
+    dot: Annotated[Path | None, Option(metavar="FILE", help="Also write the graph for Graphviz.")] = None,
+    inputs: options.Inputs = None,
+    shape: options.Shape = None,
+    device: options.DeviceOrFile = None,
+    precision: options.Precision = "fp32",
+    fusion: options.Fusion = True,
+    json: options.Json = False,
+) -> None:
+    """Will it run? Give each layer's verdict, with reasons.
+
+    Compiles nothing. Exits with status 1 if a layer is unsupported.
+    """
+    if inputs:
+        path, feeds = options.model_and_feeds(model, inputs, shape)
+        shapes = {name: data.shape for name, data in feeds.items() if hasattr(data, "shape")}
+    else:
+        shapes, path = options.shapes_of(shape), gpufsa.fetch(model)
+    with terminal.progress_bar():
+        report = gpufsa.support_report(path, device, precision, fusion, shapes=shapes)
+    terminal.write(html, lambda: gpufsa.to_html(report))
+    terminal.write(dot, lambda: gpufsa.to_dot(report))
+    terminal.finish(report, json, _show_all if every else _show, report.ok)
+
+
+def _show(report: "gpufsa.SupportReport") -> None:
+    terminal.say(summaries.support_verdict(report), "green" if report.ok else "red")
+    terminal.table(["", ""], summaries.support_facts(report))
+    for refusal in report.refusals:
+        terminal.say()
+        terminal.say(f"{', '.join(refusal.ops)}: {refusal.reason}.", "red")
+        terminal.say(f"  {counted(len(refusal.layers), 'layer')}: {some(list(map(repr, refusal.layers)))}")
+        terminal.say(f"  {refusal.way_out}")
+
+
+def _show_all(report: "gpufsa.SupportReport") -> None:
+    _show(report)
+    terminal.say()
+    terminal.table(
+        ["layer", "operator", "inputs", "outputs", "kernel", "why fusion stopped, or why refused"],
+        (
+            [
+                layer.name,
+                layer.op,
+                summaries.tensors(layer.inputs),
+                summaries.tensors(layer.outputs),
+                some(list(map(str, layer.groups))) or summaries.PLACEMENTS[layer.placement],
+                layer.reason or layer.fusion_stop,
+            ]
+            for layer in report.layers
+        ),
+    )

@@ -1,0 +1,147 @@
+"""The machine's OpenCL devices, what is wrong with its drivers, and devices read back from JSON."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyopencl as cl
+
+from gpufsa.core.errors import DeviceError, InputError
+from gpufsa.core.target import Target
+from gpufsa.opencl.discovery import INSTALL_ADVICE, all_devices, candidates, open_device
+from gpufsa.reports.report import JSON_VERSION, Progress, Report, silent
+
+_DRM = Path("/sys/class/drm")
+# By PCI vendor number, which OpenCL reports too.
+_GPU_DRIVERS = {
+    0x10DE: ("NVIDIA", "NVIDIA's driver with its OpenCL library (Debian: nvidia-opencl-icd)"),
+    0x1002: ("AMD", "ROCm's OpenCL runtime, or mesa-opencl-icd and set RUSTICL_ENABLE=radeonsi"),
+    0x8086: ("Intel", "intel-opencl-icd, or mesa-opencl-icd and set RUSTICL_ENABLE=iris"),
+}
+_RUSTICL = "Set RUSTICL_ENABLE to your GPU's Mesa driver, such as radeonsi, iris, panfrost or freedreno."
+_PERMISSION = "If you have such a GPU, check its kernel driver and that you are in the 'render' group."
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    """`usable` says that it ran a test kernel. `limits` is all that planning for it needs."""
+
+    index: int
+    default: bool
+    usable: bool
+    opencl: str
+    limits: Target
+    extensions: list[str]
+
+
+@dataclass(frozen=True)
+class DriverProblem:
+    cause: str
+    way_out: str
+
+
+@dataclass(frozen=True)
+class DeviceList(Report):
+    """`ok` says that there is a default device and that it is usable."""
+
+    format = "devices"
+    ok: bool
+    devices: list[DeviceInfo]
+    problems: list[DriverProblem]
+
+
+def list_devices(*, progress: Progress = silent) -> DeviceList:
+    """Every OpenCL device, tried with one small kernel, and the drivers that are missing or broken."""
+    found, default = all_devices(), None
+    problems = [*_broken_libraries(), *_empty_platforms(), *_gpus_without_driver(found)]
+    if not found:
+        problems.append(DriverProblem("No OpenCL device was found.", INSTALL_ADVICE))
+    else:
+        try:
+            default = candidates()[0]
+        except DeviceError as error:
+            problems.append(DriverProblem(str(error), "Change or unset GPUFSA_DEVICE."))
+    devices = []
+    for index, raw in enumerate(found):
+        progress(f"Trying {raw.name.strip()}", index, len(found))
+        device = open_device(raw)
+        try:
+            usable, limits = True, device.probed
+        except DeviceError as error:
+            usable, limits = False, device.target
+            problems.append(DriverProblem(str(error), "Reinstall its driver, or choose another device."))
+        version, extensions = raw.version.strip(), sorted(raw.extensions.split())
+        devices.append(DeviceInfo(index, raw == default, usable, version, limits, extensions))
+    return DeviceList(any(d.default and d.usable for d in devices), devices, problems)
+
+
+def _broken_libraries() -> Iterator[DriverProblem]:
+    """The ICD loader skips a driver that does not load, and does not say why."""
+    vendors = Path(os.environ.get("OCL_ICD_VENDORS") or "/etc/OpenCL/vendors")
+    for file in [vendors] if vendors.suffix == ".icd" else sorted(vendors.glob("*.icd")):
+        try:
+            ctypes.CDLL(os.fsdecode(file.read_bytes().strip()))
+        except (OSError, ValueError) as error:
+            cause = f"The driver that {file} names does not load: {error}."
+            yield DriverProblem(cause, "Reinstall the package that it comes from, or delete that file.")
+
+
+def _empty_platforms() -> Iterator[DriverProblem]:
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:
+        return
+    for platform in platforms:
+        try:
+            cause = "" if platform.get_devices() else "has no device"
+        except cl.Error as error:
+            cause = f"cannot list its devices ({error})"
+        if cause:
+            way_out = _RUSTICL if "rusticl" in platform.name.lower() else _PERMISSION
+            yield DriverProblem(f"The platform {platform.name.strip()!r} {cause}.", way_out)
+
+
+def _gpus_without_driver(found: list[Any]) -> Iterator[DriverProblem]:
+    served = {device.vendor_id for device in found if device.type & cl.device_type.GPU}
+    present = {int(file.read_text(), 16) for file in _DRM.glob("card*/device/vendor")}
+    for number in sorted((present - served) & _GPU_DRIVERS.keys()):
+        vendor, driver = _GPU_DRIVERS[number]
+        yield DriverProblem(f"This machine has an {vendor} GPU, but OpenCL lists none.", f"Install {driver}.")
+
+
+def is_stand_in(device: Any) -> bool:
+    return isinstance(device, os.PathLike) or (isinstance(device, str) and device.lower().endswith(".json"))
+
+
+def target_for(device: Any) -> Target:
+    """The limits of a device on this machine, or of the default one in a saved `DeviceList`."""
+    if not is_stand_in(device):
+        return open_device(device).target
+    name = repr(os.fspath(device))
+    try:
+        saved = json.loads(Path(device).read_bytes())
+        if saved["format"] != f"gpufsa.{DeviceList.format}":
+            raise ValueError(f"its format is {saved['format']!r}")
+        if saved["version"] > JSON_VERSION:
+            raise InputError(f"{name} has format version {saved['version']}: upgrade gpufsa to read it.")
+        if not saved["devices"]:
+            raise InputError(f"{name} lists no device.")
+        limits = max(saved["devices"], key=lambda entry: bool(entry.get("default")))["limits"]
+        # Another release may know more fields or fewer.
+        known = {key: limits[key] for key in dataclasses.asdict(Target()) if key in limits}
+    except OSError as error:
+        raise InputError(f"{name} cannot be read: {error.strerror}.") from error
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise InputError(f"{name} is not what 'gpufsa devices --json' prints: {error!r}.") from error
+    for key, value in known.items():
+        default = getattr(Target(), key)
+        if type(value) is not type(default) or (type(value) is int and value < min(default, 1)):
+            raise InputError(f"In {name}, the limit {key!r} cannot be {value!r}.")
+    return Target(**known)

@@ -1,0 +1,180 @@
+"""Where the time goes: each kernel's time on the device, the transfers and the host."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyopencl.array
+
+from gpufsa.backend.loader import ModelSource
+from gpufsa.backend.session import InferenceSession
+from gpufsa.core.sizes import value_of
+from gpufsa.core.target import Precision
+from gpufsa.inputs.feeds import read_inputs
+from gpufsa.reports.bench import check_runs, timed
+from gpufsa.reports.kernels import FusedGroup, fused_groups
+from gpufsa.reports.report import JSON_VERSION, Progress, Report, silent
+from gpufsa.reports.text import model_name, runs_of
+from gpufsa.workloads.codegen.writer import Kernel
+from gpufsa.workloads.executable import Workspace
+
+
+@dataclass(frozen=True)
+class KernelTime(FusedGroup):
+    """One launch. `start_ms` counts from the first launch; `bytes` counts each tensor once."""
+
+    start_ms: float
+    ms: float
+    flops: int
+    bytes: int
+    gflops_per_s: float
+    gb_per_s: float
+
+
+@dataclass(frozen=True)
+class Profile(Report):
+    """The run with the median time. `host_ms` is what kernels and transfers leave of `total_ms`."""
+
+    format = "profile"
+    model: str
+    device: str
+    precision: str
+    runs: int
+    total_ms: float
+    upload_ms: float
+    kernel_ms: float
+    download_ms: float
+    host_ms: float
+    upload_bytes: int
+    download_bytes: int
+    kernels: list[KernelTime]
+    # Each kernel as an OpenCL program of its own, by name.
+    sources: dict[str, str] = field(repr=False)
+
+    def to_trace(self) -> str:
+        """The run in the Trace Event format, which Perfetto opens."""
+
+        def span(track: int, name: str, start: float, ms: float, **details: Any) -> dict[str, Any]:
+            times = {"ts": start * 1e3, "dur": ms * 1e3}
+            return {"ph": "X", "pid": 1, "tid": track, "name": name, **times, "args": details}
+
+        running = self.total_ms - self.upload_ms - self.download_ms
+        events = [
+            {"ph": "M", "pid": 1, "tid": track, "name": "thread_name", "args": {"name": name}}
+            for track, name in ((1, "host"), (2, self.device))
+        ] + [
+            span(1, "upload", 0, self.upload_ms, bytes=self.upload_bytes),
+            span(1, "launch and wait", self.upload_ms, running),
+            span(1, "download", self.upload_ms + running, self.download_ms, bytes=self.download_bytes),
+        ]
+        for k in self.kernels:
+            details = {"kernel": k.kernel, "layers": k.layers, "GFLOP/s": k.gflops_per_s, "GB/s": k.gb_per_s}
+            events.append(span(2, runs_of(k.ops) or k.kernel, self.upload_ms + k.start_ms, k.ms, **details))
+        about = {"format": "gpufsa.trace", "version": JSON_VERSION, "model": self.model}
+        return json.dumps({"traceEvents": events, "displayTimeUnit": "ms", "otherData": about})
+
+
+@dataclass(frozen=True)
+class _Run:
+    upload_ms: float
+    running_ms: float
+    download_ms: float
+    upload_bytes: int
+    download_bytes: int
+    launches: list[Any]
+
+    @property
+    def total_ms(self) -> float:
+        return self.upload_ms + self.running_ms + self.download_ms
+
+
+def profile(
+    model: ModelSource,
+    feeds: Mapping[str, Any] | None = None,
+    device: Any = None,
+    precision: Precision = "fp32",
+    fallback: bool = True,
+    fusion: bool = True,
+    *,
+    runs: int = 5,
+    progress: Progress = silent,
+) -> Profile:
+    """Time every kernel of a model by the device's own clock. Without `feeds` they are seeded."""
+    check_runs(runs)
+    feeds = read_inputs(model) if feeds is None else feeds
+    progress("Building kernels", 0, runs)
+    session = InferenceSession(model, device, precision, fallback, fusion, profiling=True)
+    session.run(None, feeds)
+    measured = []
+    for done in range(runs):
+        progress("Profiling", done, runs)
+        measured.append(_measure(session, feeds))
+    run = sorted(measured, key=lambda run: run.total_ms)[(runs - 1) // 2]
+    kernels = _kernel_times(run.launches, session._factory.workspace)
+    kernel_ms = sum(kernel.ms for kernel in kernels)
+    return Profile(
+        model=model_name(model),
+        device=session._factory.target.name,
+        precision=precision,
+        runs=runs,
+        total_ms=run.total_ms,
+        upload_ms=run.upload_ms,
+        kernel_ms=kernel_ms,
+        download_ms=run.download_ms,
+        host_ms=max(run.running_ms - kernel_ms, 0.0),
+        upload_bytes=run.upload_bytes,
+        download_bytes=run.download_bytes,
+        kernels=kernels,
+        sources={kernel.name: _program(kernel) for kernel, _, _ in reversed(run.launches)},
+    )
+
+
+def _measure(session: InferenceSession, feeds: Mapping[str, Any]) -> _Run:
+    """One run, with its transfers apart from the rest so that each can be timed."""
+    queue, workspace = session._factory.queue, session._factory.workspace
+    arrays = {n: a for n, a in feeds.items() if isinstance(a, np.ndarray) and a.dtype.kind not in "OUSc"}
+
+    def finished(result: Any) -> Any:
+        queue.finish()
+        return result
+
+    uploaded, upload_ms = timed(lambda: finished({n: queue.upload(a) for n, a in arrays.items()}))
+    on_device = {**feeds, **{name: queue.as_array(handle) for name, handle in uploaded.items()}}
+    launches: list[Any] = []
+    workspace.trace = launches
+    results, running_ms = timed(lambda: finished(session.run(None, on_device, on_device=True)))
+    workspace.trace = None
+    items = [item for result in results for item in (result if isinstance(result, list) else [result])]
+    handles = [queue.adopt(item) for item in items if isinstance(item, pyopencl.array.Array)]
+    _, download_ms = timed(lambda: [queue.download(handle) for handle in handles])
+    sent, received = (sum(handle.nbytes for handle in group) for group in (uploaded.values(), handles))
+    return _Run(upload_ms, running_ms, download_ms, sent, received, launches)
+
+
+def _kernel_times(launches: list[Any], workspace: Workspace) -> list[KernelTime]:
+    storages = {kernel: e.plan.storage for e in workspace.executables for kernel in e.plan.kernels}
+    times = []
+    for group, (kernel, event, sizes) in zip(
+        fused_groups([k for k, _, _ in launches]), launches, strict=True
+    ):
+        flops, nanoseconds = int(value_of(kernel.flops, sizes)), event.profile.end - event.profile.start
+        elements = {tensor: int(value_of(tensor.size, sizes)) for tensor in kernel.tensors}
+        # A gather or a slice touches no more of a large table than it has results.
+        most = max(flops, *(elements[tensor] for tensor in kernel.writes))
+        types = {t: storages[kernel][t].dtype if kernel in storages else t.dtype for t in elements}
+        moved = sum(min(count, most) * types[tensor].itemsize for tensor, count in elements.items())
+        start = event.profile.start - launches[0][1].profile.queued
+        rates = (amount / nanoseconds if nanoseconds else 0.0 for amount in (flops, moved))
+        times.append(
+            KernelTime(*dataclasses.astuple(group), start / 1e6, nanoseconds / 1e6, flops, moved, *rates)
+        )
+    return times
+
+
+def _program(kernel: Kernel) -> str:
+    return "\n".join([*kernel.helpers.values(), kernel.listing])
