@@ -76,6 +76,10 @@ class InferenceSession:
         """The pyopencl queue that runs use."""
         return self._factory.queue.cl
 
+    def pinned_array(self, shape: Sequence[int], dtype: Any) -> Any:
+        """An empty NumPy array to fill and feed, in memory that the device copies from fastest."""
+        return self._factory.exclusively(self._factory.queue.pinned, shape, dtype)
+
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg.of(value) for value in self._inputs.values() if value.constant is None]
 

@@ -58,6 +58,15 @@ class Queue:
         nbytes = self._checked(math.prod(shape) * dtype.itemsize)
         return TensorHandle(self._pool.allocate(nbytes), tuple(shape), dtype)
 
+    def pinned(self, shape: Sequence[int], dtype: Any) -> Any:
+        """A NumPy array in page-locked memory, which a GPU reads several times faster."""
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
+        buffer = cl.Buffer(self.device.context, flags, self._checked(nbytes))
+        access = cl.map_flags.READ | cl.map_flags.WRITE
+        mapped, _ = cl.enqueue_map_buffer(self.cl, buffer, access, 0, (buffer.size,), np.uint8)
+        return mapped[:nbytes].view(dtype).reshape(shape)
+
     def write(self, buffer: Any, array: Any) -> None:
         if array.size == 1:
             # Unlike a copy, a fill does not wait for earlier launches: a loop's counter stalls nothing.

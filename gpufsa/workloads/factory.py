@@ -22,6 +22,7 @@ from gpufsa.workloads.executable import Executable, Workspace
 from gpufsa.workloads.plan import Options
 from gpufsa.workloads.refusals import Planner
 from gpufsa.workloads.sketch import ROOM, Sketch
+from gpufsa.workloads.tuning import Tuning
 
 Result = TypeVar("Result")
 
@@ -41,7 +42,7 @@ class WorkloadFactory:
             raise InputError(f"precision is {precision!r}, but must be one of {', '.join(PRECISIONS)}.")
         self.device = working_device(device)
         self.target = self.device.target
-        self.options = Options(precision, fusion)
+        self.options = Options(precision, fusion, Tuning(self.target))
         self.queue = Queue(self.device, profiling)
         self.workspace = Workspace(self.queue)
         self.lock = threading.RLock()

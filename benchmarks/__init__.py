@@ -1,0 +1,1 @@
+"""Timings of gpufsa beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,43 @@
+"""gpufsa on a CPU device beside onnxruntime's CPU provider, on trained models."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+import gpufsa
+from benchmarks import contenders
+from benchmarks.timing import median_ms, relative_error
+
+
+def measure(models: Sequence[str], zoo: Path, provider: bool) -> list[Any]:
+    """`zoo` has a folder per model, with model.onnx and inputs_0.npz."""
+    rows = []
+    plain = onnxruntime.SessionOptions()
+    plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    for name in models:
+        path, feeds = zoo / name / "model.onnx", dict(np.load(zoo / name / "inputs_0.npz"))
+        expected = onnxruntime.InferenceSession(path, plain).run(None, feeds)[0]
+        session = gpufsa.InferenceSession(path, "cpu", fallback=False)
+        ready = {
+            "gpufsa": contenders.from_numpy(session, feeds),
+            "onnxruntime": contenders.from_numpy(onnxruntime.InferenceSession(path), feeds),
+        }
+        if provider:
+            ready["provider"] = contenders.through_provider(path, "cpu", feeds)
+        times: dict[str, list[float]] = {contender: [] for contender in ready}
+        # In turns, so that a change in the machine's load meets all alike.
+        for _ in range(5):
+            for contender, (run, _output) in ready.items():
+                time.sleep(0.2)  # onnxruntime's threads spin for a while after its runs.
+                times[contender].append(median_ms(run, 0.3))
+        for contender, (_run, output) in ready.items():
+            row = {"model": name, "precision": "fp32", "batch": 1, "contender": contender}
+            row |= contenders.memory_mb(session) if contender == "gpufsa" else {}
+            rows.append(
+                row | {"ms": float(np.median(times[contender])), "error": relative_error(output, expected)}
+            )
+    return rows

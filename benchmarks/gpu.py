@@ -1,0 +1,187 @@
+"""gpufsa beside PyTorch on an NVIDIA GPU.
+
+Every job is a process, so that they can compile at the same time. Nothing is timed until
+all have compiled, and then one job at a time has the machine.
+"""
+
+import multiprocessing
+import os
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import gpufsa
+from benchmarks import contenders
+from benchmarks.contenders import Feeds, Prepared
+from benchmarks.timing import median_ms, relative_error
+
+BATCHES = (1, 32)
+LARGE_BATCH = 320
+# Facts for the row, and the contender: ready, or a function that readies it when its turn comes.
+Entry = tuple[dict[str, Any], Prepared | Callable[[], Prepared]]
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    precision: str
+    folder: Path
+    extras: Sequence[str] = ()
+
+    @property
+    def path(self) -> Path:
+        return self.folder / f"{self.model}.onnx"
+
+    def feeds(self, batch: int) -> Feeds:
+        return dict(np.load(self.folder / f"{self.model}-{batch}.npz"))
+
+    def row(self, batch: int, contender: str) -> dict[str, Any]:
+        return {"model": self.model, "precision": self.precision, "batch": batch, "contender": contender}
+
+
+def ours(case: Case) -> Iterator[Entry]:
+    large = "scaling" in case.extras and case.model == "resnet50"
+    for batch in (*BATCHES, LARGE_BATCH) if large else BATCHES:
+        session, feeds = gpufsa.InferenceSession(case.path, "gpu", case.precision, False), case.feeds(batch)
+        ready = contenders.on_device(session, feeds)
+        yield case.row(batch, "gpufsa") | contenders.memory_mb(session), ready
+        if batch in BATCHES and case.precision == "fp32":
+            yield case.row(batch, "numpy"), contenders.from_numpy(session, feeds)
+            yield case.row(batch, "pinned"), contenders.from_pinned(session, feeds)
+            if "provider" in case.extras:
+                yield case.row(batch, "provider"), contenders.through_provider(case.path, "gpu", feeds)
+
+
+def tuned(case: Case) -> Iterator[Entry]:
+    os.environ["GPUFSA_CACHE_DIR"] = tempfile.mkdtemp(dir=case.folder)
+
+    def prepare(feeds: Feeds) -> Prepared:
+        gpufsa.tune(case.path, feeds, "gpu", case.precision, candidates=3)
+        return contenders.on_device(gpufsa.InferenceSession(case.path, "gpu", case.precision), feeds)
+
+    for batch in BATCHES:
+        # Once now, to build the kernels. The timings that count are taken alone.
+        prepare(case.feeds(batch))
+        yield case.row(batch, "tuned"), partial(prepare, case.feeds(batch))
+
+
+def pytorch(case: Case) -> Iterator[Entry]:
+    from benchmarks.architectures import load
+
+    convolutional = case.model not in ("minilm", "vit_b_16")
+    for precision in case.precision.split():
+        model = load(case.model, case.folder).cuda()
+        for batch in BATCHES:
+            row = case.row(batch, "pytorch") | {"precision": precision}
+            # cuDNN tunes as it prepares, so that too waits for a quiet GPU. The faster layout counts.
+            for last in (False, True) if convolutional else (False,):
+                yield row, partial(contenders.cuda_graph, model, case.feeds(batch), precision, last)
+
+
+def compiled(case: Case) -> Iterator[Entry]:
+    from benchmarks.architectures import load
+
+    for batch in BATCHES:
+        model, feeds = load(case.model, case.folder), case.feeds(batch)
+        ready = contenders.cuda_graph(model, feeds, case.precision, "image" in feeds, compiled=True)
+        yield case.row(batch, "torch.compile"), ready
+
+
+def tinygrad(case: Case) -> Iterator[Entry]:
+    for batch in BATCHES:
+        yield case.row(batch, "tinygrad"), contenders.tinygrad_opencl(case.path, case.feeds(batch))
+
+
+def quantised(case: Case) -> Iterator[Entry]:
+    """The model as int8 QDQ with per-channel weights, checked against onnxruntime on that file."""
+    import onnxruntime
+    from onnxruntime import quantization
+
+    class Calibration(quantization.CalibrationDataReader):
+        batches = iter([case.feeds(1)])
+
+        def get_next(self) -> Any:
+            return next(self.batches, None)
+
+    narrow = Case(f"{case.model}-qdq", case.precision, case.folder)
+    quantization.quantize_static(case.path, narrow.path, Calibration(), per_channel=True)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    reference = onnxruntime.InferenceSession(narrow.path, options)
+    for batch in BATCHES:
+        np.savez(case.folder / f"{narrow.model}-{batch}.npz", **case.feeds(batch))
+        np.save(case.folder / f"{narrow.model}-{batch}.npy", reference.run(None, case.feeds(batch))[0])
+    yield from ours(narrow)
+
+
+def _export(name: str, folder: Path) -> None:
+    """The model, its feeds, and its outputs in float32 from PyTorch."""
+    import torch
+
+    from benchmarks import architectures
+
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(3)
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    architectures.export(name, folder)
+    model = architectures.load(name, folder).cuda()
+    for batch in (*BATCHES, LARGE_BATCH) if name == "resnet50" else BATCHES:
+        feeds = architectures.feeds_for(name, batch)
+        np.savez(folder / f"{name}-{batch}.npz", **feeds)
+        with torch.no_grad():
+            output = model(*(torch.from_numpy(data).cuda() for data in feeds.values()))
+        np.save(folder / f"{name}-{batch}.npy", output.cpu().numpy())
+
+
+def _work(job: Callable[[Case], Iterator[Entry]], case: Case, barrier: Any, turn: Any, results: Any) -> None:
+    rows, entries = [], []
+    warnings.simplefilter("ignore")
+    try:
+        entries.extend(job(case))
+    except Exception:
+        traceback.print_exc()
+        rows.append({"failed": f"{job.__name__} {case.model} {case.precision}"})
+    barrier.wait()
+    with turn:
+        for row, ready in entries:
+            try:
+                run, output = ready() if callable(ready) else ready
+                error = relative_error(output, np.load(case.folder / f"{row['model']}-{row['batch']}.npy"))
+                rows.append(row | {"ms": median_ms(run), "error": error})
+            except Exception:
+                traceback.print_exc()
+                rows.append({"failed": str(row)})
+    results.put(rows)
+    # Tearing a context down would disturb whoever is being timed.
+    barrier.wait()
+
+
+def measure(
+    models: Sequence[str], precisions: Sequence[str], extras: Sequence[str], folder: Path
+) -> list[Any]:
+    context = multiprocessing.get_context("spawn")
+    with context.Pool(len(models)) as pool:
+        pool.starmap(_export, [(name, folder) for name in models if not (folder / f"{name}-32.npy").exists()])
+    wanted = [(ours, name, precision) for name in models for precision in precisions]
+    wanted += [(pytorch, name, " ".join(precisions)) for name in models]
+    wanted += [(tuned, name, "fp32") for name in models[:4] if "tuned" in extras]
+    wanted += [(compiled, name, "fp16") for name in models[:4] if "compile" in extras]
+    wanted += [(job, models[0], "fp32") for job in (tinygrad, quantised) if job.__name__ in extras]
+    shared = context.Barrier(len(wanted)), context.Lock(), context.Queue()
+    workers = [
+        context.Process(target=_work, args=(job, Case(name, precision, folder, extras), *shared))
+        for job, name, precision in wanted
+    ]
+    for worker in workers:
+        worker.start()
+    rows = [row for _ in workers for row in shared[2].get(timeout=1800)]
+    for worker in workers:
+        worker.join()
+    return rows

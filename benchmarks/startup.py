@@ -1,0 +1,26 @@
+"""Seconds from starting Python to a model's first answer."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+_PROGRAM = """
+import sys, numpy, gpufsa
+gpufsa.InferenceSession(sys.argv[1], sys.argv[3], fallback=False).run(None, dict(numpy.load(sys.argv[2])))
+"""
+
+
+def first_answer(model: Path, feeds: Path, device: str) -> dict[str, float]:
+    """With empty kernel caches, and then with those that this left."""
+    seconds = {}
+    with tempfile.TemporaryDirectory() as cache:
+        folders = dict.fromkeys(("GPUFSA_CACHE_DIR", "POCL_CACHE_DIR", "CUDA_CACHE_PATH"), cache)
+        for state in ("cold", "warm"):
+            start = time.perf_counter()
+            command = [sys.executable, "-c", _PROGRAM, str(model), str(feeds), device]
+            subprocess.run(command, env=os.environ | folders, check=True)
+            seconds[state] = time.perf_counter() - start
+    return seconds

@@ -1,0 +1,48 @@
+"""The tuning file: which schedule won for each piece of work, on one device and driver."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from gpufsa.core.errors import InputError
+from gpufsa.core.files import cache_folder, write_atomically
+from gpufsa.core.target import Target
+
+VERSION = 1
+
+
+class Tuning:
+    """A chooser that picks stored winners. Work with none, or with one no longer offered, gets the default."""
+
+    def __init__(self, target: Target) -> None:
+        self._identity = {"device": target.name, "driver": target.driver, "units": target.compute_units}
+        digest = hashlib.sha256(repr(self._identity).encode()).hexdigest()[:16]
+        self.path = cache_folder() / "tuning" / f"v{VERSION}-{digest}.json"
+        self.winners = _read(self.path)
+
+    def __call__(self, work: str, schedules: Sequence[object]) -> int:
+        winner = self.winners.get(work)
+        return next((i for i, schedule in enumerate(schedules) if repr(schedule) == winner), 0)
+
+    def save(self, winners: Mapping[str, str]) -> None:
+        """Add winners to those that the file holds by now."""
+        self.winners = _read(self.path) | dict(winners)
+        content = {"format": "gpufsa.tuning", "version": VERSION, **self._identity, "winners": self.winners}
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(self.path, json.dumps(content, indent=1))
+        except OSError as error:
+            raise InputError(
+                f"The tuning file {str(self.path)!r} cannot be written: {error.strerror}."
+                " Set GPUFSA_CACHE_DIR to a folder that can."
+            ) from error
+
+
+def _read(path: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads(path.read_bytes())["winners"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}  # Untuned, or damaged: the defaults serve.
