@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from gpufsa.core.sizes import ceil_div, hint
+from gpufsa.core.target import Target
 from gpufsa.workloads.builder import Builder
 from gpufsa.workloads.codegen.writer import Kernel
 from gpufsa.workloads.kinds.operands import Operands
@@ -53,15 +55,27 @@ _TILES = (
 _WITHOUT_LOCAL = ((32, 64, 0, 8, 4), (16, 16, 0, 4, 4), (4, 4, 0, 4, 4))
 
 
+def occupancy(groups: int, schedule: Any, sums: int, target: Target) -> tuple[int, int]:
+    """Work-groups per compute unit, and the rounds that they take, given how many fit at once.
+
+    OpenCL does not tell a unit's registers or local memory: these are a large GPU's.
+    """
+    waves = -(-groups // target.compute_units)
+    resident = min(65536 // (schedule.threads * (sums + 64)), (224 << 10) // schedule.local_bytes)
+    return waves, -(-waves // max(resident, 1))
+
+
 def schedules(operands: Operands, builder: Builder) -> list[GpuSchedule]:
     batches, m, n, k = map(hint, operands.product.sizes)
     target = builder.target
 
     def cost(s: GpuSchedule) -> float:
-        groups = batches * -(-m // s.rows) * -(-n // s.columns)
-        waves = -(-groups // target.compute_units)
-        work = s.rows * s.columns * (k + 32) * (1 + 2 / s.item_rows + 2 / s.item_columns)
-        return waves * work * (1 + 8 / s.rows + 8 / s.columns) * (1 + 128 / min(waves * s.threads, 512))
+        """Microseconds, fitted to a sweep of tiles on an H200. Only the order matters."""
+        steps, sums = -(-k // s.depth), s.item_rows * s.item_columns
+        waves, rounds = occupancy(batches * -(-m // s.rows) * -(-n // s.columns), s, sums, target)
+        traffic = 1.2e-4 * steps * s.depth * (s.rows + s.columns) + 3e-5 * s.rows * s.columns * s.slices
+        latency = steps * (0.09 + 6e-4 * sums * s.depth / s.slices) + 0.02 * sums
+        return waves * traffic + rounds * latency
 
     tiled = sorted((GpuSchedule(*tile) for tile in _TILES), key=cost)
     direct = [GpuSchedule(*tile) for tile in _WITHOUT_LOCAL]

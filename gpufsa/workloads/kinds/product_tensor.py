@@ -16,6 +16,7 @@ from gpufsa.workloads.builder import Builder
 from gpufsa.workloads.codegen.block import is_multiple, lane_of, run_start, same_in_all_lanes
 from gpufsa.workloads.codegen.writer import Kernel
 from gpufsa.workloads.kinds.operands import Operands
+from gpufsa.workloads.kinds.product_gpu import occupancy
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,13 @@ def schedules(operands: Operands, builder: Builder) -> list[TensorSchedule]:
     batches, m, n, k = map(hint, operands.product.sizes)
 
     def cost(s: TensorSchedule) -> float:
-        groups = batches * -(-m // s.rows) * -(-n // s.columns)
-        steps = -(-k * dtype.itemsize // (16 * s.chunks))
-        waves = -(-groups // builder.target.compute_units)
-        return waves * (steps + 2) * s.chunks * (s.rows * s.columns + 64 * (s.rows + s.columns))
+        """Microseconds, fitted to a sweep of tiles on an H200. Only the order matters."""
+        steps, sums = -(-k * dtype.itemsize // (16 * s.chunks)), s.warp_rows * s.warp_columns // 32
+        waves, rounds = occupancy(batches * -(-m // s.rows) * -(-n // s.columns), s, sums, builder.target)
+        lines = s.rows + s.columns + s.threads // 32 * (s.warp_rows + s.warp_columns)
+        traffic = 6e-5 * steps * s.chunks * lines + 3e-5 * s.rows * s.columns
+        latency = steps * (0.4 / (s.stages - 1) + 2.5e-4 * sums * s.chunks) + 0.022 * sums + 0.1
+        return waves * traffic + rounds * latency
 
     # Static local arrays may exceed what the driver reports, up to the multiprocessor's memory.
     room = (160 if builder.target.ptx in (80, 90, 100) else 96) << 10
