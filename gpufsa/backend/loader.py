@@ -13,7 +13,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
-from gpufsa.backend import structure, weights
+from gpufsa.backend import sparse, structure, weights
 from gpufsa.backend.maps import declare_text, without_maps
 from gpufsa.core.errors import Error, InputError, ModelError
 from gpufsa.core.graph import Graph
@@ -67,7 +67,7 @@ def load(source: ModelSource) -> Model:
 
 def _convert(proto: onnx.ModelProto, path: Path | None) -> Model:
     structure.check_size(proto)
-    proto, maps = without_maps(proto)
+    proto, maps = without_maps(sparse.densified(proto))
     model = ir.serde.deserialize_model(proto)
     for graph_or_body in (model.graph, *(function.graph for function in model.functions.values())):
         structure.sort(graph_or_body)
