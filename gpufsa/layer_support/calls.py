@@ -181,7 +181,7 @@ class Call:
     def _product(self, inputs: list[Any], context: Context) -> Tensor:
         most = 2 if self.name == "MatMul" else 3
         require(2 <= len(inputs) <= most and inputs[1], f"it takes two factors, in at most {most} inputs")
-        x, w, bias = [*inputs, None][:3]
+        x, w, bias = inputs[0], inputs[1], inputs[2] if len(inputs) > 2 else None
         x_info, w_info, bias_info = self.infos[:3]
         fixed = x_info.dtype in FIXED_POINT
         _among("the input", x_info.dtype, BYTE_TYPES + FIXED_POINT)

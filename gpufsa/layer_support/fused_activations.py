@@ -33,7 +33,8 @@ _ON_NUMBERS: dict[str, Callable[..., Tensor]] = {
     "bounded_relu": lambda x, a: _bounded(x, a),
     "lu_bounded_relu": lambda x, a, b: _bounded(x, a, b),
 }
-FUNCTIONS = _ON_NUMBERS | {
+FUNCTIONS: dict[str, Callable[..., Tensor]] = {
+    **_ON_NUMBERS,
     "sqrt": lambda x: sqrt(x),
     "linear": lambda x, a, b: x * a + b,
     "leaky_relu": lambda x, a=0.01: activations.leaky_relu(x, alpha=a),

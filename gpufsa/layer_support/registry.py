@@ -57,7 +57,7 @@ class Context:
     def apply(self, op: str, *inputs: Tensor | None, **attributes: Any) -> Any:
         """The first output of another operator, named "Op" or "domain.Op", in its newest version."""
         domain, _, name = op.rpartition(".")
-        values = tuple(x and Value(f"input {i}") for i, x in enumerate(inputs))
+        values = tuple(Value(f"input {i}") if x else None for i, x in enumerate(inputs))
         layer = Layer(name, values, (Value("output"),), attributes, domain=domain, parent=self.layer)
         definition = definition_of(layer)
         result = definition and definition(inputs, replace(self, layer=layer))
@@ -143,7 +143,8 @@ class Definition:
         if isinstance(first, Tensor) and first.dtype not in self.types:
             raise UnsupportedError(f"inputs of type {first.dtype} are not supported")
         keywords = dict(context.layer.attributes)
-        arguments, rest = [], list(inputs)
+        arguments: list[Any] = []
+        rest = list(inputs)
         for parameter in self._inputs:
             if parameter.kind is parameter.VAR_POSITIONAL:
                 arguments, rest = arguments + rest, []

@@ -99,13 +99,13 @@ def _layer(
     op: str, inputs: Sequence[Operand | None], wanted: Sequence[TensorInfo], attributes: dict[str, Any]
 ) -> tuple[Layer, Call | None]:
     domain, _, name = op.rpartition(".")
-    values = tuple(x and Value(f"input {i}") for i, x in enumerate(inputs))
+    values = tuple(Value(f"input {i}") if x else None for i, x in enumerate(inputs))
     layer = Layer(name, values, domain=domain, attributes=attributes)
     schema = schema_of(layer)
     count = len(wanted) or attributes.get("num_outputs") or len(attributes.get("split", ()))
     count = count or max(schema.min_output if schema else 1, 1)
     layer.outputs = tuple(Value(f"output {i}") for i in range(count))
-    infos = [x and x.info for x in inputs]
+    infos = [x.info if x else None for x in inputs]
     definition = definition_of(layer)
     if definition is None:
         if scaled := [info for info in infos if info and info.scale is not None]:

@@ -120,7 +120,7 @@ class Workload:
         results = []
         for tensor in self._outputs:
             # The caller may write to an output, so none shares its memory with anything.
-            given[tensor] = computed.pop(tensor, None) or queue.copy(given[tensor])
+            given[tensor] = computed.pop(tensor) if tensor in computed else queue.copy(given[tensor])
             results.append(deliver(given[tensor]))
         return results
 

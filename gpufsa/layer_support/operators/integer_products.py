@@ -25,7 +25,7 @@ from gpufsa.layer_support.operators.quantised import (
     rescaled,
 )
 from gpufsa.layer_support.registry import FLOATS, operator
-from gpufsa.layer_support.tools import one_of, reshaped
+from gpufsa.layer_support.tools import one_of, permuted, reshaped
 
 FLOAT8 = frozenset(t for t in FLOATS if t.bits == 8) - {DataType.F8E8M0}
 
@@ -161,10 +161,12 @@ def qlinear_conv(
     return requantised(y, y_scale, y_zero_point, x.dtype)
 
 
-def _code(packed: Tensor, first_byte: Size, position: Size, bits: int) -> Expr:
-    """The unsigned code at a position of a row of bytes, lowest bits first."""
-    byte = expr.cast(packed[first_byte + position // (8 // bits)], S32)
-    return (byte >> expr.as_expr(position % (8 // bits) * bits, S32)) & (1 << bits) - 1
+def _code(packed: Tensor, position: Size, column: Size, bits: int) -> Expr:
+    """The unsigned code at a position of a column of bytes, lowest bits first, as a float."""
+    # A mask and a factor are the same for all columns and, unlike a shift, have vector forms.
+    unit = expr.const(1, S32) << position % (8 // bits) * bits
+    byte = expr.cast(packed[position // (8 // bits), column], S32)
+    return expr.cast(byte & unit * ((1 << bits) - 1), F32) * (1 / expr.cast(unit, F32))
 
 
 @operator("MatMulNBits", domain=MICROSOFT, types=REALS)
@@ -189,14 +191,14 @@ def matmul_nbits(
     require(block_size > 0 and block_size % per_byte == 0, f"block_size {block_size} is not whole bytes")
     blocks = ceil_div(K, block_size)
 
-    def flat(name: str, tensor: Tensor, size: Size) -> Tensor:
-        require(tensor.size == size, f"{name} is {tensor.info}, but needs {size} elements")
-        return reshaped(tensor, [size])
+    def table(name: str, tensor: Tensor, rows: Size) -> Tensor:
+        """A column for each output, as kernels read them. Constants are transposed at load."""
+        require(tensor.size == N * rows, f"{name} is {tensor.info}, but needs {N * rows} elements")
+        return permuted(reshaped(tensor, (N, rows)), (1, 0))
 
-    row = blocks * block_size // per_byte
-    codes, steps = flat("B", b, N * row), flat("scales", scales, N * blocks)
-    zero_row = blocks if zero_points and zero_points.dtype.is_float else ceil_div(blocks, per_byte)
-    zeros = zero_points and flat("zero_points", zero_points, N * zero_row)
+    codes, steps = table("B", b, blocks * block_size // per_byte), table("scales", scales, blocks)
+    zero_rows = blocks if zero_points and zero_points.dtype.is_float else ceil_div(blocks, per_byte)
+    zeros = zero_points and table("zero_points", zero_points, zero_rows)
     groups = g_idx and reshaped(g_idx, [g_idx.size])
     require(not groups or groups.size >= K, f"g_idx has fewer than {K} elements")
 
@@ -205,12 +207,9 @@ def matmul_nbits(
         block = expr.checked_index(groups[k], blocks, negative=False) if groups else k // block_size
         if zeros is None:
             zero = expr.const(1 << bits - 1, F32)
-        elif zeros.dtype.is_float:
-            zero = expr.cast(zeros[n * zero_row + block], F32)
         else:
-            zero = expr.cast(_code(zeros, n * zero_row, block, bits), F32)
-        centred = expr.cast(_code(codes, n * row, k, bits), F32) - zero
-        return expr.cast(centred * expr.cast(steps[n * blocks + block], F32), a.dtype)
+            zero = expr.cast(zeros[block, n], F32) if zeros.dtype.is_float else _code(zeros, block, n, bits)
+        return expr.cast((_code(codes, k, n, bits) - zero) * expr.cast(steps[block, n], F32), a.dtype)
 
     y = matmul(a, Decoded((K, N), weight))
-    return y if bias is None else y + flat("bias", bias, N)
+    return y if bias is None else y + reshaped(table("bias", bias, 1), [N])

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gpufsa.core import expr
+from gpufsa.core.division import flatten
 from gpufsa.core.evaluate import evaluate
 from gpufsa.core.expr import Expr
-from gpufsa.core.sizes import Shape, require, same
-from gpufsa.core.tensor import Decoded, Map, Tensor, broadcast_shapes, pointwise
+from gpufsa.core.sizes import Shape, hint, require, same
+from gpufsa.core.tensor import Constant, Decoded, Map, Tensor, broadcast_shapes, pointwise
 from gpufsa.core.types import DataType
 from gpufsa.layer_support.operators.casts import converted
 from gpufsa.layer_support.tools import along, astype, maximum, minimum, permuted, reshaped
@@ -64,6 +67,25 @@ def per_index(parameter: Tensor | None, axis: int, rank: int) -> Any:
     return reshaped(parameter, ()) if same(parameter.size, 1) else along(parameter, axis, rank)
 
 
+class _Dense(Tensor):
+    """A constant of integers narrower than a byte, read from a copy that fills whole bytes."""
+
+    def __init__(self, source: Constant) -> None:
+        super().__init__(source.shape, source.dtype)
+        bits, count = source.dtype.bits, hint(source.size)
+
+        def read() -> Any:
+            codes = np.asarray(source.read()).reshape(-1, 1).view(np.uint8)
+            return np.packbits(np.unpackbits(codes, axis=1, count=bits, bitorder="little"), bitorder="little")
+
+        self._bytes = Constant([-(-count * bits // 8)], DataType.U8, read, ("dense", source.key))
+
+    def __getitem__(self, index: Any) -> Expr:
+        position, per_byte = flatten(index, self.shape), 8 // self.dtype.bits
+        byte = self._bytes[position // per_byte]
+        return expr.cast(byte >> position % per_byte * self.dtype.bits, self.dtype)
+
+
 @dataclass(frozen=True)
 class Quantised:
     """The values (raw - zero) * scale. `scale` and `zero` broadcast to `raw`."""
@@ -79,7 +101,10 @@ class Quantised:
         return Centred(self.raw, self.zero, dtype)
 
     def real(self, dtype: DataType = F32) -> Tensor:
-        centred = self.centred()
+        raw = self.raw
+        if isinstance(raw, Constant) and raw.dtype.is_integer and raw.dtype.bits < 8 and not raw.empty:
+            raw = _Dense(raw)
+        centred = Centred(raw, self.zero)
 
         def element(i: Shape) -> Expr:
             return expr.cast(expr.cast(centred[i], F32) * expr.cast(self.scale.broadcast(i), F32), dtype)

@@ -6,7 +6,11 @@
 {% set one_pass = K is integer and K <= KC %}
 {% set offset_weights = weights is not none and operands.b_zero is not none %}
 {% set dot = kernel.helper("dot2") %}
-const uint item = get_global_id(0);
+{% set AW = operands.run_length("a", "k", 8) %}
+{% set AW = 1 if AW == 2 else AW %}
+{% set run = AW if AW > 1 or not one_pass else taps %}
+if ((get_global_id(0) + 1) % {{ spacing }}) return;
+const uint item = get_global_id(0) / {{ spacing }};
 const int first_row = item % {{ kernel.size(row_blocks) }} * {{ MC }};
 const int first_panel = item / {{ kernel.size(row_blocks) }} % {{ kernel.size(column_blocks) }} * {{ tile.panels }};
 const int batch = item / {{ kernel.size(row_blocks * column_blocks) }};
@@ -22,17 +26,18 @@ short16 packed_b[{{ KC // 2 }}][2];
 int8 sums[{{ 1 if one_pass else tile.panels * tile.row_tiles }}][{{ MR }}][2];
 
 for (int first_k = 0; first_k < {{ kernel.size(K) }}; first_k += {{ KC }}) {
-  const int pairs = (min({{ KC }}, {{ kernel.size(K) }} - first_k) + 1) / 2;
+  const int depth = min({{ KC }}, {{ kernel.size(K) }} - first_k), pairs = (depth + 1) / 2;
   for (int i = 0; i < row_tiles * {{ MR }}; ++i) {
     const int m = first_row + min(i, rows - 1);
-    {% set AW = operands.run_length("a", "k", 8) %}
-    {% set AW = 1 if AW == 2 else AW %}
-    for (int j = 0; j * {{ AW }} < 2 * pairs; ++j) {
-      const int kv = first_k / {{ AW }} + j;
-      {% set k = var("kv", ceil_div(ceil_div(K, 2) * 2, AW)) * AW + lane(AW) %}
-      {% set member = {8: "vectors", 4: "quads", 1: "each"}[AW] %}
-      {{ kernel.set("packed_a[i]." ~ member ~ "[j] = convert_short" ~ lanes(AW) ~ "({})", operands.centred("a", batch, var("m", M), k), AW) }}
+    for (int j = 0; j * {{ run }} < depth; ++j) {
+      const int kv = first_k / {{ run }} + j;
+      {% set k = var("kv", ceil_div(K, run)) * run + lane(AW) %}
+      {% for u in range(run // AW) %}
+      {% set place = "packed_a[i].%s[j * %d + %d]" % ({8: "vectors", 4: "quads", 1: "each"}[AW], run // AW, u) %}
+      {{ kernel.set(place ~ " = " ~ ("{}" if AW == 1 else "convert_short%d({})" % AW), operands.centred("a", batch, var("m", M), k + u), AW) }}
+      {% endfor %}
     }
+    if (depth & 1) packed_a[i].each[depth] = 0;
   }
   for (int p = 0; p < panels; ++p) {
     const int panel = first_panel + p;

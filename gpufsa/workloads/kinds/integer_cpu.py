@@ -11,6 +11,7 @@ from gpufsa.workloads.builder import Builder
 from gpufsa.workloads.codegen.writer import Kernel
 from gpufsa.workloads.groups import Group
 from gpufsa.workloads.kinds.integer_product import ByteOperands
+from gpufsa.workloads.kinds.product_cpu import _taps
 
 # Two vectors of eight sums. With six rows, that is all that sixteen registers hold.
 PANEL = 16
@@ -54,13 +55,15 @@ def build(group: Group, builder: Builder) -> list[Kernel]:
     column_blocks = ceil_div(operands.columns, PANEL * tile.panels)
     kernel = builder.writer().render(
         "integer_cpu.cl",
-        groups=[row_blocks * column_blocks * operands.batches],
+        groups=[row_blocks * column_blocks * operands.batches * builder.spacing],
         local_size=[1],
         flops=operands.flops,
         operands=operands,
         weights=operands.weights(PANEL, 2, _pairs, "pairs"),
         zero_of_column=zero_of_column,
         tile=tile,
+        taps=_taps(operands),
+        spacing=builder.spacing,
         row_blocks=row_blocks,
         column_blocks=column_blocks,
     )
