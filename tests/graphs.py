@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 
-from tests.harness import Model
+from tests.harness import Model, floats
 
 # Two ordinary sizes that share a plan, then the sizes that change what operators mean.
 BATCH, LENGTH = (3, 2, 1, 0), (5, 9, 1, 4)
@@ -207,3 +207,16 @@ class RandomGraph(Model):
             return None
         attributes, sizes = self.window(shape)
         return self.add(self.random.choice(["MaxPool", "AveragePool"]), x, **attributes), [*shape[:2], *sizes]
+
+
+def residual_chain(nodes):
+    """A model of any length: gated residual blocks of ten nodes, with one product each."""
+    model = Model()
+    x, weights = model.input(floats(4, 8), ["n", 8]), model.constant(floats(8, 8) / 4)
+    bias = model.constant(floats(8))
+    for _ in range(nodes // 10):
+        y = model.add("Add", model.add("MatMul", x, weights), bias)
+        y = model.add("Mul", y, model.add("Sigmoid", y))
+        y = model.add("Reshape", model.add("Reshape", y, ints(-1, 2, 4)), ints(-1, 8))
+        x = model.add("Tanh", model.add("Add", x, model.add("Neg", model.add("Relu", y))))
+    return model

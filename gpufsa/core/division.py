@@ -34,6 +34,7 @@ from gpufsa.core.sizes import (
     value_of,
 )
 
+MAX_COST = 1000
 _ARITHMETIC: dict[str, Callable[[Any, Any], Any]] = {
     "//": operator.floordiv,
     "%": operator.mod,
@@ -49,6 +50,7 @@ class Call(Atom):
     def __init__(self, op: str, a: Size, b: Size) -> None:
         super().__init__((a, b))
         self.op = op
+        self.divisions = 1 + divisions(a)
         if self.varying:
             self.bounds = _call_bounds(op, a, b)
         elif op == "%" or not (op == "//" and isinstance(b, int)):
@@ -202,6 +204,11 @@ def larger(a: Size, b: Size) -> Size:
     return b if non_negative(b - a) else a if non_negative(a - b) else _call("max", a, b)
 
 
+def tamed(size: Size) -> Size:
+    """The size, or its present value if it has grown too costly: sizes can double at each layer."""
+    return int(size) if isinstance(size, Index) and sum(a.cost for a in size.atoms()) > MAX_COST else size
+
+
 def clamp(x: Size, low: Size, high: Size) -> Size:
     return smaller(larger(x, low), high)
 
@@ -214,19 +221,20 @@ _BUILDERS: dict[str, Callable[[Size, Size], Size]] = {
 }
 
 
-def _divisions(x: Size) -> int:
+def divisions(x: Size) -> int:
+    """How many of //, %, min and max a kernel needs for an index, were none shared."""
     atoms = {a for m, _ in terms_of(x) for a in m if a.varying and isinstance(a, Call)}
-    return sum(1 + _divisions(atom.args[0]) for atom in atoms)
+    return sum(atom.divisions for atom in atoms)
 
 
 def rejoin(x: Size) -> Size:
     """Undo splits: wherever it saves a division, write y % d as y - y // d * d."""
-    while isinstance(x, Index) and (count := _divisions(x)) > 1:
+    while isinstance(x, Index) and (count := divisions(x)) > 1:
         for monomial, coefficient in by_varying(x).items():
             if len(monomial) == 1 and _is(monomial[0], "%"):
                 y, d = monomial[0].args
                 joined = x + coefficient * (y - floordiv(y, d) * d - Index.of(monomial[0]))
-                if _divisions(joined) < count:
+                if divisions(joined) < count:
                     x = joined
                     break
         else:

@@ -23,3 +23,7 @@ class DeviceError(Error):
 
 class BuildError(DeviceError):
     """The driver refused to build or launch a kernel."""
+
+
+class Undetermined(Exception):
+    """The answer depends on sizes or data that only a run provides. It never reaches the user."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpufsa.core import expr
+from gpufsa.core.division import tamed
 from gpufsa.core.errors import InputError
 from gpufsa.core.evaluate import Evaluator, evaluate
 from gpufsa.core.expr import Expr
@@ -106,7 +107,7 @@ class HostValues:
                     return expr.as_expr(e.args[0].args[0], e.dtype)
         operands = [a for a in e.args if isinstance(a, Expr)]
         if operands and all(a.op in ("const", "index") and a.dtype in _WIDE for a in operands):
-            return _on_sizes(e, [expr.as_index(a) for a in operands])
+            return _on_sizes(e, [tamed(expr.as_index(a)) for a in operands])
         return e
 
     def _unroll(self, e: Expr) -> Expr:

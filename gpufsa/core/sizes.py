@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
-from gpufsa.core.errors import ModelError
+from gpufsa.core.errors import ModelError, Undetermined
 
 Size: TypeAlias = "int | Index"
 Shape: TypeAlias = "tuple[Size, ...]"
@@ -26,10 +26,6 @@ NOTHING: frozenset[Any] = frozenset()
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[Any, Index] = weakref.WeakValueDictionary()
 _by_serial = operator.attrgetter("serial")
-
-
-class Undetermined(Exception):
-    """The answer depends on sizes or data that only a run provides."""
 
 
 class Scope:
@@ -61,6 +57,8 @@ class Atom:
         self.scope: Scope | None = next((a.scope for a in nodes if a.scope), None)
         # Varying atoms differ between work-items; the others are known on the host.
         self.varying: bool = any(a.varying for a in nodes)
+        # Its atoms written out as a tree: what evaluating it costs.
+        self.cost: int = 1 + sum(atom.cost for a in args if isinstance(a, Index) for atom in a.atoms())
         self.least: int | None = None
         self.bounds: Bounds = (None, None)
 
@@ -312,12 +310,9 @@ def bounds(size: Size) -> Bounds:
                 low, high = high, low
             lows.append(None if low is None else low * coefficient)
             highs.append(None if high is None else high * coefficient)
-        size._bounds = _sum(lows), _sum(highs)
+        low, high = (None if any(end is None for end in ends) else sum(ends) for ends in (lows, highs))
+        size._bounds = low, high
     return size._bounds
-
-
-def _sum(parts: list[Any]) -> Any:
-    return None if any(part is None for part in parts) else sum(parts)
 
 
 def _product_bounds(monomial: Monomial) -> Bounds:
@@ -338,7 +333,7 @@ def least(size: Size) -> int | None:
     # Write each atom as its least value plus something non-negative, and multiply out.
     shifted: dict[Monomial, int] = {}
     for monomial, coefficient in low.terms:
-        if any(atom.least is None for atom in monomial):
+        if len(monomial) > 8 or any(atom.least is None for atom in monomial):
             return None
         for keep in itertools.product((False, True), repeat=len(monomial)):
             kept = tuple(itertools.compress(monomial, keep))
@@ -396,10 +391,7 @@ def ceil_div(a: Size, b: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return math.prod(sizes)  # type: ignore[arg-type]
 
 
 # Division builds on polynomials, and their // and % operators lead back to it.

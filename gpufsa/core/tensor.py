@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpufsa.core import expr
+from gpufsa.core.division import tamed
 from gpufsa.core.errors import ModelError, UnsupportedError
 from gpufsa.core.expr import Arithmetic, Expr
 from gpufsa.core.graph import Layer
@@ -87,6 +88,7 @@ class Tensor(Arithmetic):
 
 def _dimension(size: Size) -> Size:
     """Sizes of 0 and 1 are always ints, so that emptiness and broadcasting are plain to see."""
+    size = tamed(size)
     if isinstance(size, int | np.integer):
         require(size >= 0, f"an axis would have the size {size}")
         return int(size)

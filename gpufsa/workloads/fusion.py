@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from gpufsa.core.division import flatten
+from gpufsa.core.division import divisions, flatten
 from gpufsa.core.expr import Expr
 from gpufsa.core.rewrite import Rewriter, loads, walk
 from gpufsa.core.sizes import Index, Size, by_varying, hint, same
@@ -30,6 +30,8 @@ from gpufsa.workloads.groups import (
 
 MAX_MEMBERS = 160
 MAX_NODES = 240
+# Reshapes and transposes in turn double an index each time.
+MAX_DIVISIONS = 200
 # Of a kernel's arguments, this many are left for sizes.
 SIZE_ARGUMENTS = 64
 _MOVES = {"load", "const", "index", "test", "select", "cast", "bitcast", "check"}
@@ -141,11 +143,13 @@ def too_large(use: Use) -> str | None:
     """1. A kernel has a limit on its arguments, and on the code worth compiling as one."""
     group = use.group
     nodes = list(walk(*group.expressions))
-    copies = sum(e.op == "load" and e.attr is use.tensor for e in nodes)
+    copies = [e for e in nodes if e.op == "load" and e.attr is use.tensor]
+    if any(sum(map(divisions, load.args)) > MAX_DIVISIONS for load in copies):
+        return "its index would take too long to compute"
     buffers = {e.attr for e in nodes if e.op == "load"} | set(use.tensor.sources)
     if len(buffers) > use.facts.max_buffers:
         return "the kernel would need more arguments than the device allows"
-    added = copies * (sum(1 for _ in walk(use.tensor.body)) - 1)
+    added = len(copies) * (sum(1 for _ in walk(use.tensor.body)) - 1)
     if len(group.members) >= use.facts.max_members or (added and len(nodes) + added > use.facts.max_nodes):
         return "the kernel would grow too large"
     return None
