@@ -124,7 +124,7 @@ class Runner:
 
     def __init__(self, graph: Graph, factory: WorkloadFactory) -> None:
         self.graph, self.factory = graph, factory
-        self._scope = Scope()
+        self._scope = Scope(owner=self)
         self._first: dict[tuple[Value, ...], Stage] = {}
         # Variants share steps, and a step goes when the last of them does.
         self._steps: weakref.WeakValueDictionary[Layer, Step] = weakref.WeakValueDictionary()

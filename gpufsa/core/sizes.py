@@ -34,7 +34,9 @@ class Scope:
     In a nominal scope the values are stand-ins, good for describing a model only.
     """
 
-    def __init__(self, nominal: bool = False) -> None:
+    def __init__(self, nominal: bool = False, owner: object = None) -> None:
+        if owner is not None:  # Guards lead back here through the table of sizes, which would keep all alive.
+            weakref.finalize(owner, setattr, self, "guards", {})
         self.nominal = nominal
         self.values: dict[Symbol, int] = {}
         self.guards: dict[tuple[str, Index], bool] = {}

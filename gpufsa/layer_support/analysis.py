@@ -61,7 +61,7 @@ class Analysis:
     """
 
     def __init__(self, target: Target, infer: Callable[[], None] | None = None) -> None:
-        self.scope = Scope(nominal=True)
+        self.scope = Scope(nominal=True, owner=self)
         self._host = _StandIns(self.scope)
         self.lowering = Lowering(target, self._host, {})
         self.statuses: dict[Layer, Status] = {}

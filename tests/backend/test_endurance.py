@@ -22,8 +22,13 @@ def block(seed=0, width=64):
     return model
 
 
+def collect():
+    while gc.collect():  # Each round frees what the entries of weak tables held in the one before.
+        pass
+
+
 def resident_bytes():
-    gc.collect()
+    collect()
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
@@ -45,9 +50,9 @@ def test_a_session_that_is_dropped_leaves_no_weights_behind():
     values = (value for layer in session._runner.graph.layers for value in layer.inputs)
     references = [weakref.ref(value.constant) for value in values if value.constant]
     references.append(weakref.ref(session._factory.workspace))
+    references.append(weakref.ref(session._runner._scope))
     del session, values
-    for _ in range(10):  # Each round frees what the entries of weak tables held in the one before.
-        gc.collect()
+    collect()
     assert len(references) > 1 and not any(reference() for reference in references)
 
 
@@ -86,4 +91,4 @@ def test_200_models_opened_and_closed():
     print("resident bytes, objects:", marks)
     (host, objects), (host_later, objects_later) = marks
     # Each model has 1 MB of weights, on the host and on the device.
-    assert host_later < host + (16 << 20) and objects_later < objects + 2000
+    assert host_later < host + (16 << 20) and objects_later < objects + 500

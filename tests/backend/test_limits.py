@@ -61,7 +61,12 @@ def test_terabytes_are_refused_under_a_memory_cap_and_the_next_run_is_right(requ
     command = [sys.executable, "-c", UNDER_A_CAP]
     result = subprocess.run(command, cwd=request.config.rootpath, capture_output=True, text=True, check=True)
     *refusals, failed_allocation, last = result.stdout.splitlines()
-    assert [line.split()[0] for line in refusals] == [*["ConstantOfShape"] * 2, "Pad", "Range", "ConstantOfShape"]
+    assert [line.split()[0] for line in refusals] == [
+        *["ConstantOfShape"] * 2,
+        "Pad",
+        "Range",
+        "ConstantOfShape",
+    ]
     assert all("past the limit" in line for line in refusals)
     assert "memory" in failed_allocation or "allocates at most" in failed_allocation
     assert last == "(2, 3)"
