@@ -30,11 +30,13 @@ TRANSFORMS = (
     "tf_half_pixel_for_nn",
     "tf_crop_and_resize",
 )
+# A coordinate this close to halfway is a tie that the scale's rounding has moved.
+TIE = 1e-6
 # From a coordinate and the scale to the nearest position.
 Rounding = Callable[[Expr, Expr], Expr]
 ROUNDINGS: dict[str, Rounding] = {
-    "round_prefer_floor": lambda x, _: expr.apply("ceil", x - 0.5),
-    "round_prefer_ceil": lambda x, _: floor(x + 0.5),
+    "round_prefer_floor": lambda x, _: floor(x) + expr.cast(x - floor(x) > 0.5 + TIE, x.dtype),
+    "round_prefer_ceil": lambda x, _: floor(x) + expr.cast(x - floor(x) >= 0.5 - TIE, x.dtype),
     "floor": lambda x, _: floor(x),
     "ceil": lambda x, _: expr.apply("ceil", x),
 }

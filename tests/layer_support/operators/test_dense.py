@@ -32,6 +32,15 @@ def test_a_new_image_size_compiles_nothing():
     assert launches(session, model.feeds) == launches(session, other)
 
 
+def test_nearest_sees_ties_through_an_inexact_scale():
+    model = Model()
+    x = model.input(np.arange(14, dtype=np.float32))
+    for mode in ("round_prefer_floor", "round_prefer_ceil"):
+        model.add("Resize", x, None, None, ints(19), nearest_mode=mode)
+    # Output 9 lies at 9.5 * 14 / 19 - 0.5 = 6.5.
+    assert [y[9] for y in model.session().run(None, model.feeds)] == [6, 7]
+
+
 def test_conv_transpose_takes_its_activation_into_one_product(device):
     model = Model()
     x = model.input(floats(1, 16, 20))
