@@ -17,6 +17,7 @@ from gpufsa.core.graph import Graph
 from gpufsa.core.target import Precision
 from gpufsa.layer_support.analysis import Analysis
 from gpufsa.workloads.factory import WorkloadFactory
+from gpufsa.workloads.random_keys import RandomKeys
 
 
 class InferenceSession:
@@ -25,7 +26,7 @@ class InferenceSession:
     `device` is "gpu", "cpu", an index, part of a name or a pyopencl device. "tf32" and "fp16"
     allow narrower arithmetic inside the model. With `fallback`, layers that the device cannot
     run go to onnxruntime; without, they are an error. Threads may share a session: their runs take
-    turns.
+    turns. With a `seed`, random operators give the same series of results in every session.
     """
 
     def __init__(
@@ -37,9 +38,11 @@ class InferenceSession:
         fusion: bool = True,
         *,
         profiling: bool = False,
+        seed: int | None = None,
     ) -> None:
         loaded = load(model)
         self._factory = WorkloadFactory(device, precision, fusion, profiling=profiling)
+        self._factory.workspace.random_keys = RandomKeys(seed)
         graph = loaded.graph
         analysis = Analysis(self._factory.target, loaded.infer_types)
         analysis.graph(graph)
@@ -63,6 +66,7 @@ class InferenceSession:
             "fallback": fallback,
             "fusion": fusion,
             "profiling": profiling,
+            "seed": seed,
         }
 
     def __reduce__(self) -> Any:

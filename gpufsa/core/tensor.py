@@ -112,6 +112,14 @@ class Input(Tensor):
     """A tensor whose data a run provides."""
 
 
+class RandomKey(Tensor):
+    """A uint64 that is new at each run, from the stream of a layer and its `seed` attribute."""
+
+    def __init__(self, owner: Layer, seed: float | None) -> None:
+        super().__init__((), DataType.U64)
+        self.owner, self.seed = owner, seed
+
+
 class Constant(Tensor):
     """A tensor whose data is known at load. `read` is called whenever it is needed."""
 

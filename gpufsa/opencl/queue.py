@@ -142,9 +142,10 @@ def _bytes_of(array: Any) -> Any:
 class Launch:
     """A kernel object of its own with its arguments set, ready to be enqueued again and again."""
 
-    __slots__ = ("global_size", "kernel", "local_size")
+    __slots__ = ("global_size", "kernel", "local_size", "turns")
 
     def __init__(self, program: Any, name: str, local_size: tuple[int, ...]) -> None:
         self.kernel = cl.Kernel(program, name)
         self.local_size = local_size
         self.global_size: tuple[int, ...] = ()
+        self.turns = range(1)

@@ -13,13 +13,14 @@ import pyopencl as cl
 from gpufsa.core.errors import BuildError, DeviceError, InputError
 from gpufsa.core.expr import Check
 from gpufsa.core.sizes import Size, Symbol, value_of
-from gpufsa.core.tensor import MAX_ELEMENTS, Tensor
+from gpufsa.core.tensor import MAX_ELEMENTS, RandomKey, Tensor
 from gpufsa.opencl.access import failure
 from gpufsa.opencl.queue import Launch, Queue, TensorHandle
 from gpufsa.workloads.codegen.writer import Kernel, SizeArgument
 from gpufsa.workloads.folding import fingerprint
 from gpufsa.workloads.kinds.constant import ConstantWorkload
 from gpufsa.workloads.plan import Plan
+from gpufsa.workloads.random_keys import RandomKeys
 from gpufsa.workloads.refusals import Planner
 
 _REFUSALS = (
@@ -48,6 +49,7 @@ class Workspace:
     def __init__(self, queue: Queue) -> None:
         self.queue = queue
         self.slots: list[Any] = []
+        self.random_keys = RandomKeys()
         self.trace: list[tuple[Kernel, Any, Mapping[Symbol, int]]] | None = None
         self.executables: weakref.WeakSet[Executable] = weakref.WeakSet()
         self.constants: weakref.WeakValueDictionary[str, ConstantWorkload] = weakref.WeakValueDictionary()
@@ -135,7 +137,9 @@ class Executable:
                 position += 2 if isinstance(argument, Check) else 1
         tensors = [t for t in self._uses if isinstance(t, Tensor)]
         self._constants = {t: workspace.constant(t) for t in tensors if t.constant}
-        own = {*self._constants, *plan.memory.slots, *plan.outputs}
+        # In the model's order, so that a seed gives the same numbers however the layers fuse.
+        self._keys = sorted((t for t in tensors if isinstance(t, RandomKey)), key=lambda t: t.serial)
+        own = {*self._keys, *self._constants, *plan.memory.slots, *plan.outputs}
         self.inputs = [t for t in tensors if t not in own]
         self._checks = [check for check in self._uses if isinstance(check, Check)]
         self._status: Any = None
@@ -160,7 +164,9 @@ class Executable:
                 self._set(tensor, inputs[tensor].buffer)
             for tensor, handle in outputs.items():
                 self._set(tensor, handle.buffer)
+            keys = [self._draw(key) for key in self._keys]
             self._enqueue(sizes)
+            del keys  # Their buffers return to the pool only now.
             if self._checks:
                 self._verify()
         except BaseException as error:
@@ -170,6 +176,16 @@ class Executable:
                 raise failure(queue.device.target.name, error) from error
             raise
         return outputs
+
+    def _draw(self, key: RandomKey) -> TensorHandle:
+        queue = self.workspace.queue
+        handle = queue.empty((), key.dtype)
+        # Unlike a write, a fill does not wait for the queue.
+        cl.enqueue_fill_buffer(
+            queue.cl, handle.buffer, self.workspace.random_keys.draw(key), 0, handle.nbytes
+        )
+        self._set(key, handle.buffer)
+        return handle
 
     def _first_run(
         self, sizes: Mapping[Symbol, int], inputs: Mapping[Tensor, TensorHandle]
@@ -189,7 +205,9 @@ class Executable:
     def _enqueue(self, sizes: Mapping[Symbol, int]) -> None:
         queue, trace, enqueue = self.workspace.queue.cl, self.workspace.trace, cl.enqueue_nd_range_kernel
         for kernel, launch in zip(self.plan.kernels, self._launches, strict=True):
-            if launch.global_size:
+            for turn in launch.turns:
+                if kernel.turns is not None:
+                    launch.kernel.set_arg(launch.kernel.num_args - 1, np.int32(turn))
                 try:
                     event = enqueue(queue, launch.kernel, launch.global_size, launch.local_size)
                 except cl.Error as error:
@@ -244,7 +262,8 @@ class Executable:
             self._bind_checks()
         for kernel, launch in zip(plan.kernels, self._launches, strict=True):
             size = tuple(number(n) * step for n, step in zip(kernel.groups, kernel.local_size, strict=True))
-            launch.global_size = size if all(size) else ()
+            launch.global_size = size
+            launch.turns = range(0 if not all(size) else 1 if kernel.turns is None else number(kernel.turns))
         self._shapes = {t: tuple(map(number, t.shape)) for t in plan.outputs}
         self._bound = dict(sizes)
 

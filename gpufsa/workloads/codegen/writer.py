@@ -70,6 +70,8 @@ class Kernel:
     flops: Size = 0
     # The schedules that were chosen on the way to it.
     choices: tuple[object, ...] = ()
+    # If set, it is launched so many times in a row, and a last argument, `turn`, counts them.
+    turns: Size | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -157,12 +159,14 @@ class KernelWriter:
         groups: Sequence[Size],
         local_size: Sequence[int],
         flops: Size = 0,
+        turns: Size | None = None,
         **values: Any,
     ) -> Kernel:
         """Render a template, which is a kernel's body, for a launch of so many work-groups."""
         body = _templates.get_template(template).render(kernel=self, **values)
         shape = ", ".join(map(str, [*local_size, 1, 1][:3]))
         parameters = ",\n".join(itertools.starmap(self._parameter, self._arguments.items()))
+        parameters += "" if turns is None else ",\nconst int turn"
         text = _indented(f"(\n{parameters}) {{\n{body}\n}}")
         name = f"{Path(template).stem}_{hashlib.sha256((shape + text).encode()).hexdigest()[:12]}"
         source = f"kernel __attribute__((reqd_work_group_size({shape})))\nvoid {name}{text}"
@@ -180,6 +184,7 @@ class KernelWriter:
             self.layers,
             flops,
             tuple(self._choices),
+            turns,
         )
 
     def _parameter(self, argument: Any, name: str) -> str:
