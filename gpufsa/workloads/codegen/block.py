@@ -63,19 +63,26 @@ def same_in_all_lanes(test: Expr) -> Expr:
     return test
 
 
-def _holds_in_all_lanes(test: Expr) -> Expr | None:
-    """A scalar test for all lanes passing. Bounds that are linear need only the two ends."""
-    found = lane_of(test)
-    if not found:
+def holds_throughout(test: Expr, axes: Sequence[Var]) -> Expr | None:
+    """A test for another's passing at all values of some variables. A linear bound has one worst case."""
+    moving = [axis for axis in axes if axis in test.free]
+    if not moving:
         return test
     if test.op == "and":
-        left, right = map(_holds_in_all_lanes, test.args)
+        left, right = (holds_throughout(part, axes) for part in test.args)
         return None if left is None or right is None else left & right
-    if test.op == "test" and test.attr == ">=":
-        terms = by_varying(test.args[0])
-        if all(m == (found,) or not lane_of(*m) for m in terms):
-            return substitute(test, {found: 0 if non_negative(terms[found,]) else found.extent - 1})
-    return None
+    if test.op != "test" or test.attr != ">=":
+        return None
+    terms = by_varying(test.args[0])
+    for monomial, coefficient in terms.items():
+        plain = len(monomial) == 1 and monomial[0] in moving and isinstance(coefficient, int)
+        if not plain and any(axis in atom.free for atom in monomial for axis in moving):
+            return None
+    return substitute(test, {axis: 0 if terms[axis,] > 0 else axis.extent - 1 for axis in moving})
+
+
+def _holds_in_all_lanes(test: Expr) -> Expr | None:
+    return holds_throughout(test, [lane_of(test)])
 
 
 class Block:

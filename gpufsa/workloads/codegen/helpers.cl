@@ -245,3 +245,12 @@ __attribute__((always_inline)) int8 {{ name }}(short16 a, short16 b) {
   #endif
 }
 {% endmacro %}
+
+{# OpenCL's own prefetch does nothing on PoCL. #}
+{% macro fetch_ahead(name) %}
+__attribute__((always_inline)) void {{ name }}(size_t address) {
+  #if defined(__clang__) && (defined(__SSE2__) || defined(__ARM_NEON))
+  __builtin_prefetch((const void *)address, 0, 2);
+  #endif
+}
+{% endmacro %}

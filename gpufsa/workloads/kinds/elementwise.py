@@ -27,6 +27,8 @@ from gpufsa.workloads.groups import Group, extents, points, spread, variables
 MAX_UNROLLED = 25
 # A CPU work-item takes this many vectors of a row: enough to hide the cost of starting it.
 CPU_RUN = 256
+# An index of the root, its value, and whether it exists.
+Store = tuple[Sequence[Size], Expr, Any]
 
 
 def storage_axes(group: Group, builder: Builder) -> list[Var]:
@@ -105,10 +107,13 @@ def build(group: Group, builder: Builder) -> list[Kernel]:
     pixels = _pixels(builder, outer, points(inner) // width) if unrolled is not body else 1
     rows = product(extents(outer)) // pixels
     column = var("column", vectors) * width + lane(width)
-    stores = []
+    stores: list[Store] = []
     for pixel in range(pixels):
         rewrite = Rewriter(spread(outer, var("row", rows) * pixels + pixel) | spread(inner, column))
         stores.append((tuple(map(rewrite, group.index)), rewrite(unrolled), column < columns))
+    interior, inner_stores = (
+        _interior(stores) if builder.target.is_cpu and unrolled is not body else (None, [])
+    )
     run = CPU_RUN if builder.target.is_cpu else 1
     runs, threads = ceil_div(vectors, run), builder.threads(128)
     kernel = builder.writer().render(
@@ -118,12 +123,24 @@ def build(group: Group, builder: Builder) -> list[Kernel]:
         flops=count_flops(body, group.root.size),
         root=group.root,
         stores=stores,
+        interior=interior,
+        inner_stores=inner_stores,
         items=rows * runs,
         runs=runs,
         run=run,
         vectors=vectors,
     )
     return [kernel]
+
+
+def _interior(stores: Sequence[Store]) -> tuple[Expr | None, list[Store]]:
+    """A test for a row's windows meeting no padding, and the stores as they are then."""
+    guards = (e.args[0] for e in walk(*(value for _, value, _ in stores)) if e.op == "select")
+    tests = [t for t in walk(*guards) if t.op == "test" and all(v.name == "row" for v in t.free)]  # type: ignore[attr-defined]
+    if len(tests) < 3 or any(e.op != "test" for t in tests for e in walk(t)):
+        return None, []
+    rewrite = Rewriter(dict.fromkeys(tests, expr.all_of()))
+    return expr.all_of(*tests), [(index, rewrite(value), guard) for index, value, guard in stores]
 
 
 def _pixels(builder: Builder, outer: Sequence[Var], vectors: int) -> int:

@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from gpufsa.core import expr
+from gpufsa.core.division import rejoin
 from gpufsa.core.evaluate import evaluate
 from gpufsa.core.expr import Expr
-from gpufsa.core.rewrite import loads, substitute
-from gpufsa.core.sizes import Size, hint, terms_of
-from gpufsa.core.tensor import Constant
+from gpufsa.core.rewrite import loads, substitute, walk
+from gpufsa.core.sizes import Index, Size, hint, terms_of
+from gpufsa.core.tensor import Constant, Tensor
 from gpufsa.core.types import DataType
 from gpufsa.workloads.builder import Builder
+from gpufsa.workloads.codegen.block import holds_throughout
 from gpufsa.workloads.codegen.writer import KernelWriter
 from gpufsa.workloads.folding import fingerprint, is_packable, tabulate, tabulate_constants
 from gpufsa.workloads.groups import Group
@@ -76,8 +78,29 @@ class Operands:
         """`b`, read from weights that are packed as plain rows."""
         return expr.select(expr.inside((k, n), weights.shape[1:]), weights[batch, k, n], 0)
 
-    def a(self, batch: Size, m: Size, k: Size) -> Expr:
-        value = self.product.at(self.product.a, batch=batch, m=m, k=k)
+    @property
+    def has_light_epilogue(self) -> bool:
+        """Whether the store hook is short enough to be written out many times."""
+        nodes = [e.op for e in walk(self._epilogue)]
+        return len(nodes) <= 14 and not {"exp", "erf", "tanh", "log1p", "pow", "select"} & set(nodes)
+
+    def interior(self, batch: Size, m: Size) -> Expr | None:
+        """Whether a row of `a` meets no padding. None if that cannot be told, or never varies."""
+        a = self.product.a
+        test = holds_throughout(a.args[0], self.product.k) if a.op == "select" else None
+        return None if test is None else self.product.at(test, batch=batch, m=m)
+
+    def row_of_a(self, batch: Size, m: Size) -> tuple[Tensor, Size] | None:
+        """The tensor and offset of a row of `a` that lies in memory as a run of floats."""
+        a, k, storage = self.product.a, self.product.k, self.builder.storage
+        if a.op != "load" or len(k) != 1 or storage[a.attr].dtype is not DataType.F32:
+            return None
+        start = storage.offset(a.attr, a.args) - Index.of(k[0])
+        moves = isinstance(start, Index) and k[0] in start.free
+        return None if moves else (a.attr, rejoin(self.product.at(start, batch=batch, m=m)))
+
+    def a(self, batch: Size, m: Size, k: Size, interior: bool = False) -> Expr:
+        value = self.product.at(self.product.a.args[1] if interior else self.product.a, batch=batch, m=m, k=k)
         return expr.select(expr.all_of(m < self.rows, k < self.depth), value, 0)
 
     def b(self, batch: Size, n: Size, k: Size) -> Expr:
@@ -98,11 +121,12 @@ class Operands:
         arrange: Callable[[Any], Any],
         name: str,
         dtype: DataType | None = None,
+        shape: tuple[int, ...] = (),
     ) -> Constant:
         """The constant b as `arrange` lays it out, under a `name` for that arrangement.
 
         `arrange` gets an array of (batches, depth, columns), padded with zeros to multiples
-        of `depth` and `columns`.
+        of `depth` and `columns`. Give the result's `shape` if it does more than rearrange.
         """
         product = self.product
         table = tabulate(product.b, [*product.batch, *product.k, *product.n])
@@ -115,5 +139,5 @@ class Operands:
             data[:, :k, :n] = evaluate(table).reshape(batches, k, n)
             return arrange(data)
 
-        shape = arrange(np.broadcast_to(np.False_, padded)).shape
+        shape = shape or arrange(np.broadcast_to(np.False_, padded)).shape
         return Constant(shape, stored, read, (fingerprint(table), padded, name))

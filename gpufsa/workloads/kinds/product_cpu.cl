@@ -1,10 +1,91 @@
+{% import "cpu_tiles.cl" as tiles %}
 {% set MR, NV, KC = tile.rows, tile.vectors, tile.depth %}
-{% set NR, MC = NV * W, MR * tile.row_tiles %}
+{% set NR, MC, V = NV * W, MR * tile.row_tiles, "float" ~ W %}
 {% set M, N, K = operands.rows, operands.columns, operands.depth %}
-{% set V = "float" ~ W %}
-{% set batch = var("batch", operands.batches) %}
+{% set batch, m = var("batch", operands.batches), var("m", M) %}
 {% set panels = ceil_div(N, NR) %}
+{% set n = var("nv", panels * NV) * W + lane(W) %}
 {% set one_pass = K is integer and K <= KC %}
+{# The pitch keeps the rows of a in different cache sets. #}
+{% set PITCH = ceil_div(KC, W) + (KC % 128 == 0) %}
+{% set in_place = operands.row_of_a(batch, m) if tile.rows_outermost else none %}
+
+{% macro copy_row(interior) %}
+{% set width = operands.run_length("a", "k", W) %}
+{% set run = width if width > 1 else taps %}
+for (int j = 0; j * {{ run }} < depth; ++j) {
+  const int kv = first_k / {{ run }} + j;
+  {% set k = var("kv", ceil_div(K, run)) * run + lane(width) %}
+  {% for u in range(run // width) %}
+  {{ kernel.set("((%s *)packed_a[i])[j * %d + %d]" % (ctype(F32, width), run // width, u), operands.a(batch, m, k + u, interior), width) }}
+  {% endfor %}
+}
+{% endmacro %}
+
+{# Rows of a, gathered through the load hook. #}
+{% macro pack(first, count) %}
+for (int i = 0; i < {{ count }}; ++i) {
+  const int m = first_row + min({{ first }} + i, rows - 1);
+  {% set interior = operands.interior(batch, m) %}
+  {% if interior is none %}
+  {{ copy_row(false) }}
+  {% else %}
+  {{ kernel.set("const int interior", interior) }}
+  if (interior) {
+    {{ copy_row(true) }}
+  } else {
+    {{ copy_row(false) }}
+  }
+  {% endif %}
+}
+{% endmacro %}
+
+{% macro register_tile(a) %}
+{{ V }} (*sum)[{{ NV }}] = sums[{{ 0 if one_pass else "p * " ~ tile.row_tiles ~ " + t" }}];
+{{ tiles.each(tile, V ~ " {c} = 0.0f") }}
+{% if not one_pass %}
+if (first_k) {
+  {{ tiles.each(tile, "{c} = sum[{i}][{v}]") }}
+}
+{% endif %}
+{% if weights is none %}
+{{ tiles.multiply(kernel, tile, W, "depth", a, "packed_b[j][{v}]") }}
+{% else %}
+const global {{ kernel.element(weights) }} *b = {{ kernel.buffer(weights) }} + ((long)(batch * {{ panels }} + panel) * {{ K }} + first_k) * {{ NR }};
+{% if not tile.rows_outermost %}
+// Each tile of rows fetches its share of the next panel from memory.
+const size_t next = (size_t)(p + 1 < panels ? b + {{ K * NR }} : b - (long)p * {{ K * NR }} + {{ KC * NR }}) + t * share * depth;
+{% endif %}
+{% set b = kernel.vector_at(weights, "b + j * %d + {v} * %d" % (NR, W), W) %}
+{{ tiles.multiply(kernel, tile, W, "depth", a, b, none if tile.rows_outermost else "next + j * share") }}
+{% endif %}
+{% if tile.rows_outermost and operands.has_light_epilogue %}
+if ((t + 1) * {{ MR }} <= rows) {
+  {% for i in range(MR) %}
+  {% for v in range(NV) %}
+  {
+    const int m = first_row + t * {{ MR }} + {{ i }}, nv = panel * {{ NV }} + {{ v }};
+    {{ operands.store(kernel, batch, m, n, "c%d_%d" % (i, v)) }}
+  }
+  {% endfor %}
+  {% endfor %}
+  continue;
+}
+{% endif %}
+{{ tiles.each(tile, "sum[{i}][{v}] = {c}") }}
+if (first_k + {{ KC }} < {{ kernel.size(K) }}) continue;
+#pragma unroll 1
+for (int i = 0; i < min({{ MR }}, rows - t * {{ MR }}); ++i) {
+  const int m = first_row + t * {{ MR }} + i;
+  #pragma unroll {{ NV if operands.has_light_epilogue else 1 }}
+  for (int v = 0; v < {{ NV }}; ++v) {
+    const int nv = panel * {{ NV }} + v;
+    const {{ V }} total = sum[i][v];
+    {{ operands.store(kernel, batch, m, n, "total") }}
+  }
+}
+{% endmacro %}
+
 if ((get_global_id(0) + 1) % {{ spacing }}) return;
 const uint item = get_global_id(0) / {{ spacing }};
 const int first_row = item % {{ kernel.size(row_blocks) }} * {{ MC }};
@@ -13,31 +94,37 @@ const int batch = item / {{ kernel.size(row_blocks * column_blocks) }};
 const int rows = min({{ MC }}, {{ kernel.size(M) }} - first_row);
 const int row_tiles = (rows + {{ MR - 1 }}) / {{ MR }};
 const int panels = min({{ tile.column_tiles }}, {{ kernel.size(panels) }} - first_panel);
-{% set PITCH = ceil_div(KC, W) + (KC % 128 == 0) %}
-// Rows of a, gathered through the load hook. The pitch keeps them in different cache sets.
-{{ V }} packed_a[{{ MC }}][{{ PITCH }}];
+{{ V }} packed_a[{{ MR if tile.rows_outermost else MC }}][{{ PITCH }}];
+{{ V }} sums[{{ 1 if one_pass else tile.column_tiles * tile.row_tiles }}][{{ MR }}][{{ NV }}];
 {% if weights is none %}
 {{ V }} packed_b[{{ KC }}][{{ NV }}];
+{% elif not tile.rows_outermost %}
+const long share = ({{ NR * weights.dtype.itemsize }} + row_tiles - 1) / row_tiles;
 {% endif %}
-{{ V }} sums[{{ 1 if one_pass else tile.column_tiles * tile.row_tiles }}][{{ MR }}][{{ NV }}];
 
 for (int first_k = 0; first_k < {{ kernel.size(K) }}; first_k += {{ KC }}) {
   const int depth = min({{ KC }}, {{ kernel.size(K) }} - first_k);
-  for (int i = 0; i < row_tiles * {{ MR }}; ++i) {
-    const int m = first_row + min(i, rows - 1);
-    {% set AW = operands.run_length("a", "k", W) %}
-    {% set run = AW if AW > 1 else taps %}
-    for (int j = 0; j * {{ run }} < depth; ++j) {
-      const int kv = first_k / {{ run }} + j;
-      {% set k = var("kv", ceil_div(K, run)) * run + lane(AW) %}
-      {% for u in range(run // AW) %}
-      {{ kernel.set("((%s *)packed_a[i])[j * %d + %d]" % (ctype(F32, AW), run // AW, u), operands.a(batch, var("m", M), k + u), AW) }}
-      {% endfor %}
+  {% if tile.rows_outermost %}
+  for (int t = 0; t < row_tiles; ++t) {
+    {% if in_place %}
+    const global float *a[{{ MR }}];
+    #pragma unroll
+    for (int i = 0; i < {{ MR }}; ++i) {
+      const int m = first_row + min(t * {{ MR }} + i, rows - 1);
+      {{ kernel.set("a[i] = " ~ kernel.buffer(in_place[0]) ~ " + ({})", in_place[1]) }}
+    }
+    {% else %}
+    {{ pack("t * " ~ MR, MR) }}
+    {% endif %}
+    for (int p = 0; p < panels; ++p) {
+      const int panel = first_panel + p;
+      {{ register_tile("a[{i}][j]" if in_place else "((const float *)packed_a[{i}])[j]") }}
     }
   }
+  {% else %}
+  {{ pack(0, "row_tiles * " ~ MR) }}
   for (int p = 0; p < panels; ++p) {
     const int panel = first_panel + p;
-    {% set n = var("nv", panels * NV) * W + lane(W) %}
     {% if weights is none %}
     for (int v = 0; v < {{ NV }}; ++v) {
       const int nv = panel * {{ NV }} + v;
@@ -48,54 +135,9 @@ for (int first_k = 0; first_k < {{ kernel.size(K) }}; first_k += {{ KC }}) {
     }
     {% endif %}
     for (int t = 0; t < row_tiles; ++t) {
-      {{ V }} (*sum)[{{ NV }}] = sums[{{ 0 if one_pass else "p * " ~ tile.row_tiles ~ " + t" }}];
       const float *a = (const float *)packed_a[t * {{ MR }}];
-      {% for i in range(MR) %}
-      {{ V }} {% for v in range(NV) %}c{{ i }}_{{ v }} = 0.0f{{ ";" if loop.last else ", " }}{% endfor %}
-
-      {% endfor %}
-      {% if not one_pass %}
-      if (first_k) {
-        {% for i in range(MR) %}
-        {% for v in range(NV) %}c{{ i }}_{{ v }} = sum[{{ i }}][{{ v }}]; {% endfor %}
-
-        {% endfor %}
-      }
-      {% endif %}
-      {% if weights is not none %}
-      const global {{ kernel.element(weights) }} *b = {{ kernel.buffer(weights) }}
-          + ((long)(batch * {{ panels }} + panel) * {{ K }} + first_k) * {{ NR }};
-      {% endif %}
-      #pragma unroll 2
-      for (long j = 0; j < depth; ++j) {
-        {% for v in range(NV) %}
-        {% if weights is none %}
-        const {{ V }} b{{ v }} = packed_b[j][{{ v }}];
-        {% else %}
-        const {{ V }} b{{ v }} = {{ kernel.vector_at(weights, "b + j * " ~ NR ~ " + " ~ v * W, W) }};
-        {% endif %}
-        {% endfor %}
-        {% for i in range(MR) %}
-        const {{ V }} a{{ i }} = a[j + {{ i * PITCH * W }}];
-        {% for v in range(NV) %}c{{ i }}_{{ v }} += a{{ i }} * b{{ v }}; {% endfor %}
-
-        {% endfor %}
-      }
-      {% for i in range(MR) %}
-      {% for v in range(NV) %}sum[{{ i }}][{{ v }}] = c{{ i }}_{{ v }}; {% endfor %}
-
-      {% endfor %}
-      if (first_k + {{ KC }} < {{ kernel.size(K) }}) continue;
-      #pragma unroll 1
-      for (int i = 0; i < min({{ MR }}, rows - t * {{ MR }}); ++i) {
-        const int m = first_row + t * {{ MR }} + i;
-        #pragma unroll 1
-        for (int v = 0; v < {{ NV }}; ++v) {
-          const int nv = panel * {{ NV }} + v;
-          const {{ V }} total = sum[i][v];
-          {{ operands.store(kernel, batch, var("m", M), n, "total") }}
-        }
-      }
+      {{ register_tile("a[j + {i} * " ~ PITCH * W ~ "]") }}
     }
   }
+  {% endif %}
 }

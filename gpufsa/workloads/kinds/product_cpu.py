@@ -10,6 +10,9 @@ from gpufsa.workloads.builder import Builder
 from gpufsa.workloads.codegen.writer import Kernel
 from gpufsa.workloads.kinds.operands import Operands
 
+# Weights that a core's second-level cache holds beside the rest.
+CACHED = 48 << 10
+
 
 @dataclass(frozen=True)
 class CpuSchedule:
@@ -20,6 +23,8 @@ class CpuSchedule:
     row_tiles: int
     column_tiles: int
     depth: int
+    # Weights that stay in cache are swept for each tile of rows, so the output is written in order.
+    rows_outermost: bool = False
 
 
 def _up(size: int, step: int) -> int:
@@ -69,9 +74,15 @@ def schedules(operands: Operands, builder: Builder) -> list[CpuSchedule]:
                 else:
                     break
             depth = _up(_up(k, _up(k, limit)) if isinstance(operands.depth, int) else limit, step) * step
-            found.append(
-                CpuSchedule(rows, vectors, _up(all_rows, row_blocks), _up(all_columns, column_blocks), depth)
-            )
+            shares = _up(all_rows, row_blocks), _up(all_columns, column_blocks)
+            if (
+                operands.constant_b
+                and m >= 96
+                and k <= 2 * limit
+                and k * shares[1] * vectors * width <= CACHED
+            ):
+                found.append(CpuSchedule(rows, vectors, *shares, _up(k, step) * step, True))
+            found.append(CpuSchedule(rows, vectors, *shares, depth))
     return list(dict.fromkeys(found))
 
 
