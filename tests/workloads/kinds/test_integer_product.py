@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.harness import Model, launches
+from gpufsa.workloads.kinds import integer_gpu
+from tests.harness import Model, as_gpu, launches
 from tests.quantised import check_quantised, constant_bytes, raw, scales
 
 BYTES = (np.uint8, np.int8)
@@ -86,3 +87,39 @@ def test_scales_that_vary_in_the_sum_stay_in_floats_and_weights_stay_bytes(devic
     ]
     model.add("Softmax", model.add("Concat", *(model.add("MatMul", a, w) for w in weights), axis=0))
     assert constant_bytes(check_quantised(model, device=device)) < 0.3 * 4 * 64 * 96
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("tile", integer_gpu._TILES)
+def test_every_gpu_tile(tile, monkeypatch):
+    monkeypatch.setattr(integer_gpu, "_TILES", [tile])
+    model = Model()
+    random_products(model, np.random.default_rng(tile), 2)
+    assert_all_integer(check_quantised(model, "reference", device=as_gpu()), model, 2)
+
+
+def test_every_size_may_be_dynamic_and_each_row_may_have_a_zero_point(device):
+    rng, model = np.random.default_rng(0), Model()
+    shapes = [["m", "k"], ["k", "n"], ["m"], ["n"]]
+    model.add("MatMulInteger", *(model.input(np.uint8(0), shape) for shape in shapes))
+    session = model.session(device=device)
+    for sizes in ({"m": 9, "k": 32, "n": 16}, {"m": 3, "k": 601, "n": 21}):
+        a, b, a_zero, b_zero = arrays = [raw(rng, np.uint8, *map(sizes.get, shape)) for shape in shapes]
+        (y,) = session.run(None, dict(zip(model.feeds, arrays, strict=True)))
+        np.testing.assert_array_equal(y, (a.astype(int) - a_zero[:, None]) @ (b.astype(int) - b_zero))
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"fusion": False}, marks=pytest.mark.long)])
+def test_attention_on_dequantised_heads(device, options):
+    rng, model = np.random.default_rng(0), Model()
+
+    def heads(order):
+        x = model.add(
+            "DequantizeLinear", model.input(raw(rng, np.uint8, 2, 7, 32)), scales(rng), np.uint8(131)
+        )
+        return model.add("Transpose", model.add("Reshape", x, np.int64([2, 7, 2, 16])), perm=order)
+
+    scores = model.add("MatMul", heads([0, 2, 1, 3]), heads([0, 2, 3, 1]))
+    model.add("MatMul", model.add("Softmax", scores), heads([0, 2, 1, 3]))
+    model.add("MatMul", heads([0, 2, 1, 3]), heads([0, 2, 3, 1]))
+    model.check(device=device, atol=1e-4, **options)
