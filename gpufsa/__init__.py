@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gpufsa.reports.profile import Profile, profile
     from gpufsa.reports.run import RunResult, read_labels, run
     from gpufsa.reports.support import SupportReport, support_report
+    from gpufsa.reports.tune import Tuned, tune
     from gpufsa.workloads.factory import WorkloadFactory
     from gpufsa.workloads.sketch import LayerSupport, Sketch
 
@@ -48,6 +49,8 @@ _MODULES = {
     "UnsupportedError": "core.errors",
     "WorkloadFactory": "workloads.factory",
     "bench": "reports.bench",
+    "Tuned": "reports.tune",
+    "tune": "reports.tune",
     "compare": "reports.compare",
     "fetch": "inputs.hub",
     "list_devices": "reports.devices",
@@ -80,6 +83,7 @@ __all__ = [
     "SupportReport",
     "Tensor",
     "TensorInfo",
+    "Tuned",
     "UnsupportedError",
     "WorkloadFactory",
     "bench",
@@ -95,6 +99,7 @@ __all__ = [
     "support_report",
     "to_dot",
     "to_html",
+    "tune",
 ]
 
 

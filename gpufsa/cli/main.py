@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import gpufsa
-from gpufsa.cli import bench, compare, devices, profile, run, support, terminal
+from gpufsa.cli import bench, compare, devices, profile, run, support, terminal, tune
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -25,6 +25,7 @@ for command in (
     compare.compare,
     bench.bench,
     profile.profile,
+    tune.tune,
     devices.devices,
 ):
     app.command()(command)
