@@ -9,11 +9,13 @@ from gpufsa.core import expr
 from gpufsa.core.division import flatten, unflatten
 from gpufsa.core.errors import UnsupportedError
 from gpufsa.core.expr import Expr
-from gpufsa.core.sizes import Shape, Size, require, same
+from gpufsa.core.sizes import Shape, Size, ceil_div, hint, product, require, same
 from gpufsa.core.tensor import Map, Tensor, pointwise
 from gpufsa.core.types import DataType
 
 T = TypeVar("T")
+# Fewer rows than FEW_ROWS, of at least LONG_ROW elements, are reduced in two passes.
+FEW_ROWS, LONG_ROW, PIECE = 64, 1 << 17, 1 << 12
 
 
 def _function(op: str) -> Callable[..., Any]:
@@ -108,6 +110,42 @@ def along(vector: Tensor, axis: int, rank: int) -> Tensor:
 def reduced(kind: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
     """The sum, prod, max or min over some axes."""
     axes = sorted(axes)
+    length = product(x.shape[a] for a in axes)
+    # A row gets one work-group, so a few long rows would leave most of the device idle.
+    if (
+        not x.empty
+        and length >= LONG_ROW
+        and product(n for a, n in enumerate(x.shape) if a not in axes) < FEW_ROWS
+    ):
+        return astype(_reduced_at_once(kind, _in_pieces(kind, x, axes), axes, keep), x.dtype)
+    return _reduced_at_once(kind, x, axes, keep)
+
+
+def _in_pieces(kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """A first pass, which reduces each PIECE of a row: its last axes, and blocks of the one before."""
+    whole, inner = list(axes), 1
+    while len(whole) > 1 and inner * hint(x.shape[whole[-1]]) <= PIECE:
+        inner *= hint(x.shape[whole.pop()])
+    cut, rest = whole[-1], axes[len(whole) :]
+    block, dtype = PIECE // inner, DataType.F32 if x.dtype.is_float and x.dtype.bits < 32 else x.dtype
+
+    def element(index: Shape) -> Expr:
+        def term(k: Shape) -> Expr:
+            at = (
+                dict(enumerate(index))
+                | dict(zip(rest, k[1:], strict=True))
+                | {cut: index[cut] * block + k[0]}
+            )
+            value = expr.cast(x[list(at.values())], dtype)
+            return expr.select(at[cut] < x.shape[cut], value, expr.identity(kind, dtype))
+
+        return expr.reduce(kind, [block, *(x.shape[a] for a in rest)], term)
+
+    shape = replaced(x.shape, cut, ceil_div(x.shape[cut], block))
+    return Map([1 if a in rest else n for a, n in enumerate(shape)], element)
+
+
+def _reduced_at_once(kind: str, x: Tensor, axes: Sequence[int], keep: bool) -> Tensor:
     kept = [a for a in range(x.rank) if keep or a not in axes]
 
     def element(index: Shape) -> Expr:
