@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 
-def test_examples():
+def test_examples(own_operators):
     page = Path(__file__).parents[1] / "docs" / "operator-api.md"
     examples = re.findall(
         r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE

@@ -5,9 +5,13 @@ import gpufsa
 from tests.harness import Model, floats, launches
 
 
-@gpufsa.register_operator("Gate", domain="org.example.tests", types=[gpufsa.DataType.F32])
 def gate(x, *, sharpness=1.0, context):
     return x * context.apply("Sigmoid", x * sharpness)
+
+
+@pytest.fixture(autouse=True)
+def registered(own_operators):
+    gpufsa.register_operator("Gate", domain="org.example.tests", types=[gpufsa.DataType.F32])(gate)
 
 
 def gated(**attributes):
