@@ -97,7 +97,7 @@ def sort_key(value: Expr) -> Expr:
 
 def lower(a: Expr, b: Expr) -> Expr:
     """a < b, where NaN is the highest value."""
-    return (a < b) | (equal(a, a) & ~equal(b, b))  # type: ignore[no-any-return]
+    return (a < b) | (equal(a, a) & ~equal(b, b))
 
 
 def sorted_order(keys: Tensor, keep: Size | Tensor, precedes: Precedes | None = None) -> Tensor:

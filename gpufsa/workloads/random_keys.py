@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +24,10 @@ class RandomKeys:
         self._root = np.random.SeedSequence(None if seed is None else int(seed))
         self._streams: dict[Hashable, np.random.PCG64] = {}
 
-    def draw(self, key: RandomKey) -> np.uint64:
+    def draw(self, key: RandomKey) -> Any:
+        """The next key, as an array of one uint64."""
         name = key.owner, key.seed
         if name not in self._streams:
             own = None if key.seed is None else list(repr(key.seed).encode())
             self._streams[name] = np.random.PCG64(own or self._root.spawn(1)[0])
-        return np.uint64(self._streams[name].random_raw())
+        return self._streams[name].random_raw(1)

@@ -42,7 +42,7 @@ def _random(
 
 def _fraction(bits: Expr, digits: int, dtype: DataType) -> Expr:
     """The top `digits` bits, as a number from 0 up to but not including 1."""
-    return expr.cast(bits >> 64 - digits, dtype) * 2.0**-digits  # type: ignore[no-any-return]
+    return expr.cast(bits >> 64 - digits, dtype) * 2.0**-digits
 
 
 def _unit(bits: Expr, dtype: DataType) -> Expr:

@@ -162,9 +162,9 @@ class Network:
             first, second = (expr.cast(bias[i[0], start + i[1]], self.dtype) for start in (0, width))
             return first + (
                 second if late_gate is None else expr.where(i[1] < late_gate * self.hidden, second, 0)
-            )  # type: ignore[no-any-return]
+            )
 
-        return products + Map((self.directions, width), both)  # type: ignore[no-any-return]
+        return products + Map((self.directions, width), both)
 
     def _time(self, direction: Size, step: Size) -> Size:
         backwards = 1 if self.direction == "reverse" else direction
@@ -274,7 +274,7 @@ def gru(
         return [unit.activated(0, unit.projected(gate) + sums[gate]) for gate in (0, 1)]
 
     def blended(unit: Unit, update: Expr, recurrent: Expr, h: Expr) -> Expr:
-        return (1 - update) * unit.activated(1, unit.projected(2) + recurrent) + update * h  # type: ignore[no-any-return]
+        return (1 - update) * unit.activated(1, unit.projected(2) + recurrent) + update * h
 
     def whole_step(unit: Unit, sums: list[Expr], states: list[Expr]) -> list[Expr]:
         update, reset = gates(unit, sums)

@@ -49,7 +49,7 @@ _define("CumProd", "prod")
 def _log_add_exp(a: Expr, b: Expr) -> Expr:
     # Equal infinities have no difference.
     gap = expr.where(equal(a, b), 0, abs(a - b))
-    return maximum(a, b) + expr.apply("log1p", exp(-gap))  # type: ignore[no-any-return]
+    return maximum(a, b) + expr.apply("log1p", exp(-gap))
 
 
 @operator("LogCumSumExp", types=FLOATS)

@@ -99,7 +99,7 @@ class _Slices:
             u, v, rank = self.element(a, k[0]), self.element(b, k[0]), expr.as_expr(2 * k[0], S64)
             return expr.where(lower(u, v), rank, expr.where(lower(v, u), rank + 1, S64.highest))
 
-        return (expr.reduce("min", [self.size], verdict) & 1) < 1  # type: ignore[no-any-return]
+        return (expr.reduce("min", [self.size], verdict) & 1) < 1
 
     def order(self) -> Tensor:
         length = self.x.shape[self.axis]

@@ -45,11 +45,11 @@ def _overlap(a: Sequence[Expr], b: Sequence[Expr], threshold: Expr) -> Expr:
             expr.where(a[axis] > b[axis], a[axis], b[axis]),
             expr.where(a[axis + 2] < b[axis + 2], a[axis + 2], b[axis + 2]),
         )
-        return maximum(high - low, 0)  # type: ignore[no-any-return]
+        return maximum(high - low, 0)
 
     # The maximum also keeps the product from being fused into the union, which would move ties.
     common = maximum(shared(0) * shared(1), 0)
-    return common / (a[4] + b[4] - common) > threshold  # type: ignore[no-any-return]
+    return common / (a[4] + b[4] - common) > threshold
 
 
 @operator("NonMaxSuppression", types=[F32])

@@ -55,7 +55,7 @@ def _schedule(builder: Builder, gates: int, hidden: int, batch: Size, dtype: Dat
         return Schedule(gates * hidden**2 <= RESIDENT_ON_CPU, width, width, 1, rows)
     threads = builder.threads()
     if gates * hidden**2 <= RESIDENT_ON_GPU and hidden <= threads:
-        return Schedule(True, hidden, 1, min(threads // hidden, ceil_div(hidden, 8)), 1)
+        return Schedule(True, hidden, 1, min(threads // hidden, (hidden + 7) // 8), 1)
     units = min(GPU_UNITS, threads, hidden)
     fitting = max(target.local_bytes // 2 // (threads * gates * dtype.itemsize), 1)
     return Schedule(False, units, 1, threads // units, min(rows, fitting))
