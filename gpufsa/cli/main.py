@@ -1,5 +1,6 @@
 """The `gpufsa` command."""
 
+import gc
 import io
 import sys
 import warnings
@@ -50,6 +51,9 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model's names need not be in the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
+    # A large model is millions of small objects that stay alive. At the default threshold,
+    # searching them for garbage takes an eighth of the time.
+    gc.set_threshold(200_000)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: terminal.warn(str(message))

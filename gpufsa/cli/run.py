@@ -35,6 +35,8 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Run a model, and print or save its outputs."""
+    if output and output.suffix.lower() != ".npz":
+        raise gpufsa.InputError(f"--output {str(output)!r} does not end in .npz.")
     names = gpufsa.read_labels(labels) if labels else []
     path, feeds = options.model_and_feeds(model, inputs, shape, mean, std)
     top = top or (5 if labels else 0)

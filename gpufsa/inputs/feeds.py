@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -12,10 +13,11 @@ import numpy as np
 from gpufsa.backend.loader import ModelSource, load
 from gpufsa.core.errors import InputError
 from gpufsa.core.graph import Value
+from gpufsa.core.tensor import MAX_ELEMENTS
 from gpufsa.core.types import DataType, show_shape
 from gpufsa.inputs import files, images
 from gpufsa.inputs.hub import fetch
-from gpufsa.inputs.shapes import Shapes, chosen, requested
+from gpufsa.inputs.shapes import Shapes, chosen, fits, requested
 
 
 def read_inputs(
@@ -72,6 +74,15 @@ def feeds_for(
             raise InputError(f"Input {name!r} is given twice.")
         if name not in by_name:
             raise InputError(f"The model has no input {name!r}. It has {list(by_name)}.")
+        asked = wanted.get(name)
+        if (
+            isinstance(data, np.ndarray)
+            and fits(by_name[name].shape, data.shape)
+            and not fits(asked, data.shape)
+        ):
+            raise InputError(
+                f"Input {name!r} has shape {show_shape(data.shape)}, but {show_shape(asked)} is asked for."
+            )
         feeds[name] = _narrowed(by_name[name], data, note) if note else data
     return feeds
 
@@ -131,6 +142,9 @@ def _seeded(
         if value.name not in shapes:
             raise InputError(f"The model does not declare the shape of {value.name!r}, so give one.")
         shape = shapes[value.name]
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise InputError(f"Input {value.name!r} is too large for kernels to index: {show_shape(shape)}.")
+        data: Any
         if value.dtype.is_float:
             data = random.standard_normal(shape, np.float32)
         elif value.dtype.bits == 8 and value.dtype.is_integer:

@@ -75,11 +75,12 @@ def read_folder(folder: Path, inputs: Sequence[Value]) -> dict[str, Any]:
 
 
 def flattened(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Arrays by name: a sequence's items are name.0, name.1, and an absent optional is left out."""
-    arrays = {}
+    """Arrays by name: name.0 for a sequence's item, name.key for a map's, and none for an absent optional."""
+    arrays: dict[str, Any] = {}
     for name, value in values.items():
-        if isinstance(value, list):
-            arrays |= flattened({f"{name}.{position}": item for position, item in enumerate(value)})
+        if isinstance(value, list | dict):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            arrays |= flattened({f"{name}.{key}": item for key, item in items})
         elif value is not None:
             arrays[name] = np.asarray(value)
     return arrays

@@ -35,6 +35,8 @@ def read_images(
     mode = _MODES.get(channels if isinstance(channels, int) else 3)
     if mode is None:
         raise InputError(f"Input {value.name!r} takes {show_shape(shape)}: no axis has 1, 3 or 4 channels.")
+    if 0 in (height, width):
+        raise InputError(f"Input {value.name!r} of shape {show_shape(shape)} has no pixels.")
     images = []
     for path in paths:
         image = _decoded(path, mode)

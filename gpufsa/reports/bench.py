@@ -14,7 +14,7 @@ from gpufsa.backend.session import InferenceSession
 from gpufsa.core.errors import InputError
 from gpufsa.core.target import Precision
 from gpufsa.inputs.feeds import read_inputs
-from gpufsa.opencl.discovery import open_device
+from gpufsa.opencl.discovery import working_device
 from gpufsa.reports.reference import Reference
 from gpufsa.reports.report import Progress, Report, silent
 from gpufsa.reports.text import model_name
@@ -89,4 +89,4 @@ def bench(
     theirs = None
     if reference:
         theirs = measure("onnxruntime", lambda: Reference(model, optimise=True), lambda s: s.run(given))
-    return Benchmark(model_name(model), open_device(device).target.name, precision, runs, ours, theirs)
+    return Benchmark(model_name(model), working_device(device).target.name, precision, runs, ours, theirs)

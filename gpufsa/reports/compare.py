@@ -16,7 +16,7 @@ from gpufsa.core.types import DataType, TensorInfo
 from gpufsa.inputs.feeds import feeds_for
 from gpufsa.inputs.files import flattened
 from gpufsa.layer_support.analysis import Analysis
-from gpufsa.opencl.discovery import open_device
+from gpufsa.opencl.discovery import working_device
 from gpufsa.reports.difference import Difference, difference, tolerance_for
 from gpufsa.reports.intermediates import LayerError, layer_errors
 from gpufsa.reports.reference import Reference
@@ -79,7 +79,7 @@ def compare(
         return InferenceSession(source, device, precision, fallback, fusion)
 
     step("Loading the model")
-    session, loaded, target = open_session(model), load(model), open_device(device).target
+    session, loaded, target = open_session(model), load(model), working_device(device).target
     feeds = feeds_for(loaded.graph.inputs) if feeds is None else feeds
     analysis = Analysis(target, loaded.infer_types)
     analysis.graph(loaded.graph)

@@ -26,7 +26,7 @@ _GPU_DRIVERS = {
     0x8086: ("Intel", "intel-opencl-icd, or mesa-opencl-icd and set RUSTICL_ENABLE=iris"),
 }
 _RUSTICL = "Set RUSTICL_ENABLE to your GPU's Mesa driver, such as radeonsi, iris, panfrost or freedreno."
-_PERMISSION = "If you have such a GPU, check its kernel driver and that you are in the 'render' group."
+_PERMISSION = "That is harmless unless it should serve your GPU: then check that you may open /dev/dri."
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class DriverProblem:
 
 @dataclass(frozen=True)
 class DeviceList(Report):
-    """`ok` says that there is a default device and that it is usable."""
+    """`ok` says that there is a default device: the best usable one that GPUFSA_DEVICE allows."""
 
     format = "devices"
     ok: bool
@@ -59,27 +59,35 @@ class DeviceList(Report):
 
 def list_devices(*, progress: Progress = silent) -> DeviceList:
     """Every OpenCL device, tried with one small kernel, and the drivers that are missing or broken."""
-    found, default = all_devices(), None
+    found = all_devices()
     problems = [*_broken_libraries(), *_empty_platforms(), *_gpus_without_driver(found)]
+    usable = {}
+    for index, raw in enumerate(found):
+        progress(f"Trying {raw.name.strip()}", index, len(found))
+        try:
+            usable[raw] = open_device(raw).probed
+        except DeviceError as error:
+            problems.append(DriverProblem(str(error), "Mend or reinstall its driver, or use another device."))
+    default = None
     if not found:
         problems.append(DriverProblem("No OpenCL device was found.", INSTALL_ADVICE))
     else:
         try:
-            default = candidates()[0]
+            default = next((raw for raw in candidates() if raw in usable), None)
         except DeviceError as error:
             problems.append(DriverProblem(str(error), "Change or unset GPUFSA_DEVICE."))
-    devices = []
-    for index, raw in enumerate(found):
-        progress(f"Trying {raw.name.strip()}", index, len(found))
-        device = open_device(raw)
-        try:
-            usable, limits = True, device.probed
-        except DeviceError as error:
-            usable, limits = False, device.target
-            problems.append(DriverProblem(str(error), "Reinstall its driver, or choose another device."))
-        version, extensions = raw.version.strip(), sorted(raw.extensions.split())
-        devices.append(DeviceInfo(index, raw == default, usable, version, limits, extensions))
-    return DeviceList(any(d.default and d.usable for d in devices), devices, problems)
+    devices = [
+        DeviceInfo(
+            index=index,
+            default=raw == default,
+            usable=raw in usable,
+            opencl=raw.version.strip(),
+            limits=usable.get(raw) or open_device(raw).target,
+            extensions=sorted(raw.extensions.split()),
+        )
+        for index, raw in enumerate(found)
+    ]
+    return DeviceList(default is not None, devices, problems)
 
 
 def _broken_libraries() -> Iterator[DriverProblem]:

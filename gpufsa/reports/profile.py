@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -169,9 +168,17 @@ def _kernel_times(launches: list[Any], workspace: Workspace) -> list[KernelTime]
         types = {t: storages[kernel][t].dtype if kernel in storages else t.dtype for t in elements}
         moved = sum(min(count, most) * types[tensor].itemsize for tensor, count in elements.items())
         start = event.profile.start - launches[0][1].profile.queued
-        rates = (amount / nanoseconds if nanoseconds else 0.0 for amount in (flops, moved))
+        per_second = 1 / nanoseconds if nanoseconds else 0.0
         times.append(
-            KernelTime(*dataclasses.astuple(group), start / 1e6, nanoseconds / 1e6, flops, moved, *rates)
+            KernelTime(
+                **vars(group),
+                start_ms=start / 1e6,
+                ms=nanoseconds / 1e6,
+                flops=flops,
+                bytes=moved,
+                gflops_per_s=flops * per_second,
+                gb_per_s=moved * per_second,
+            )
         )
     return times
 

@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from gpufsa.core.graph import Layer
 from gpufsa.layer_support.analysis import Analysis
 
-_ELSE = "Or let onnxruntime run it on the CPU, which is the default."
 # The first phrase that a reason holds picks the way out.
 _WAYS_OUT = {
     "float64": "Export the model in float32, or choose a device with fp64 (see gpufsa devices).",
     "of type string": "Do the text processing outside the model, and feed it numbers.",
     "of type": "Cast the layer's inputs to float32 or an integer type when exporting.",
     "the attribute": "Export the model without that attribute.",
-    "no definition of this operator (domain": "Export the model with standard ONNX operators only.",
-    "no definition": "Express it with other operators, or export at another opset.",
+    "this operator (domain": "Export standard operators only, or use gpufsa.register_operator.",
+    "no definition": "Express it with other operators, or define it with gpufsa.register_operator.",
     "": "Change the layer so that this no longer holds.",
 }
 
@@ -40,7 +39,7 @@ def refusals(layers: list[Layer], analysis: Analysis) -> list[Refusal]:
     found = []
     for (reason, malformed), refused in causes.items():
         advice = next(advice for phrase, advice in _WAYS_OUT.items() if phrase in reason)
-        way_out = "The layer is malformed: export the model again." if malformed else f"{advice} {_ELSE}"
+        way_out = "The layer is malformed: export the model again." if malformed else advice
         ops = sorted({layer.op for layer in refused})
         found.append(Refusal(reason, ops, [layer.name for layer in refused], malformed, way_out))
     return sorted(found, key=lambda refusal: -len(refusal.layers))

@@ -18,7 +18,7 @@ from gpufsa.core.types import DataType
 from gpufsa.inputs.feeds import read_inputs
 from gpufsa.inputs.files import flattened, write_npz
 from gpufsa.inputs.hub import fetch
-from gpufsa.opencl.discovery import open_device
+from gpufsa.opencl.discovery import working_device
 from gpufsa.reports.report import Progress, Report, silent
 from gpufsa.reports.text import model_name
 
@@ -80,7 +80,7 @@ def run(
     arrays = flattened({o.name: result for o, result in zip(session.get_outputs(), results, strict=True)})
     outputs = [_summary(name, array) for name, array in arrays.items()]
     best = _top_classes(arrays, top, labels) if top > 0 else []
-    return RunResult(model_name(model), open_device(device).target.name, precision, outputs, best, arrays)
+    return RunResult(model_name(model), working_device(device).target.name, precision, outputs, best, arrays)
 
 
 def read_labels(source: str | os.PathLike[str]) -> list[str]:
