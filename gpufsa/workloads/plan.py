@@ -28,6 +28,7 @@ from gpufsa.workloads.kinds import (
 )
 from gpufsa.workloads.layout import Storage
 from gpufsa.workloads.memory import MemoryPlan, plan_memory
+from gpufsa.workloads.outline import OutlineBuilder, completed
 from gpufsa.workloads.siblings import merge_siblings
 
 # On GPUs a plan serves products whose outputs lie between two powers of this, the lowest
@@ -42,6 +43,8 @@ class Options:
     chooser: Chooser | None = None
     # Multiplies the limits on a kernel's code.
     room: int = 1
+    # For describing a plan, not for running it: kernels get no source.
+    outline: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,9 @@ def make_plan(outputs: Sequence[Tensor], target: Target, options: Options) -> Pl
     """Plan the outputs, which are stored row-major. Inputs and constants among them need no kernel."""
     outputs = tuple(dict.fromkeys(t for t in outputs if not (t.constant or isinstance(t, Input))))
     fusion = Fusion(outputs, target, options.fusion, options.room)
-    builder = Builder(target, Storage(), options.precision, chooser=options.chooser)
+    builder = (OutlineBuilder if options.outline else Builder)(
+        target, Storage(), options.precision, chooser=options.chooser
+    )
     fixed = set(outputs)
     groups = fusion.groups
     for group in groups:
@@ -75,7 +80,8 @@ def make_plan(outputs: Sequence[Tensor], target: Target, options: Options) -> Pl
     for group in groups:
         if isinstance(group, Group) and group.root not in fixed:
             builder.storage.choose(group, _stored_type(group, builder, operands))
-        kernels += _kernels(group, replace(builder, layers=layers_of(group.members)))
+        built = _kernels(group, replace(builder, layers=layers_of(group.members)))
+        kernels += completed(group, built) if options.outline else built
     scratch = {t: hint(builder.storage.nbytes(t)) for k in kernels for t in k.writes if t not in fixed}
     memory = plan_memory([kernel.tensors for kernel in kernels], scratch)
     return Plan(outputs, tuple(kernels), builder.storage, memory, fusion.reasons)
