@@ -31,12 +31,16 @@ def _stepwise(*inputs: Any, model: CpuModel) -> Stepwise:
 _FALLBACK = Definition("Fallback", _stepwise, domain="gpufsa", types=frozenset(DataType))
 
 
-def split(loaded: Model, refused: Sequence[Layer], analysis: Analysis) -> Graph:
+def settled(loaded: Model, analysis: Analysis) -> Analysis:
+    """The verdicts that a split goes by, which may need types that only onnxruntime knows."""
+    typed = all(_is_typed(layer, analysis) for layer in loaded.graph.layers)
+    return analysis if typed else _analyse_with_types(loaded, analysis)
+
+
+def split(loaded: Model, analysis: Analysis) -> Graph:
     """The model's graph, with one layer in place of each partition that onnxruntime runs."""
-    graph = loaded.graph
-    if not all(_is_typed(layer, analysis) for layer in graph.layers):
-        analysis = _analyse_with_types(loaded, analysis)
-        refused = [layer for layer in graph.layers if not analysis.statuses[layer]]
+    graph, analysis = loaded.graph, settled(loaded, analysis)
+    refused = [layer for layer in graph.layers if not analysis.statuses[layer]]
     parts = partition(graph.layers, refused)
     shared = {*graph.outputs, *(value for part in parts for value in part.reads)}
     layers = []

@@ -55,7 +55,7 @@ class InferenceSession:
                 "\n  ".join([f"{len(refused)} of the model's layers cannot run on the device:", *reasons])
             )
         if refused:
-            graph = fallbacks.split(loaded, refused, analysis)
+            graph = fallbacks.split(loaded, analysis)
         self._runner = Runner(graph, self._factory)
         self._inputs = {value.name: value for value in graph.inputs}
         self._outputs = {value.name: position for position, value in enumerate(graph.outputs)}

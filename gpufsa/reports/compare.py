@@ -15,11 +15,11 @@ from gpufsa.core.target import Precision
 from gpufsa.core.types import DataType, TensorInfo
 from gpufsa.inputs.feeds import feeds_for
 from gpufsa.inputs.files import flattened
-from gpufsa.layer_support.analysis import Analysis
 from gpufsa.opencl.discovery import working_device
 from gpufsa.reports.difference import Difference, difference, tolerance_for
 from gpufsa.reports.intermediates import LayerError, layer_errors
 from gpufsa.reports.reference import Reference
+from gpufsa.reports.refusals import verdicts
 from gpufsa.reports.report import Progress, Report, silent
 from gpufsa.reports.text import counted, model_name, some
 
@@ -81,8 +81,7 @@ def compare(
     step("Loading the model")
     session, loaded, target = open_session(model), load(model), working_device(device).target
     feeds = feeds_for(loaded.graph.inputs) if feeds is None else feeds
-    analysis = Analysis(target, loaded.infer_types)
-    analysis.graph(loaded.graph)
+    analysis = verdicts(loaded, target)
     reason = "as given"
     if tolerance is None:
         tolerance, reason = tolerance_for(precision, analysis.statuses.items())

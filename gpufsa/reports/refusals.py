@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from gpufsa.backend.fallback import settled
+from gpufsa.backend.loader import Model
 from gpufsa.core.graph import Layer
+from gpufsa.core.target import Target
 from gpufsa.layer_support.analysis import Analysis
 
 # The first phrase that a reason holds picks the way out.
@@ -28,6 +31,14 @@ class Refusal:
     layers: list[str]
     malformed: bool
     way_out: str
+
+
+def verdicts(loaded: Model, target: Target) -> Analysis:
+    """Each layer's status, as a session with fallback finds it."""
+    analysis = Analysis(target, loaded.infer_types)
+    analysis.graph(loaded.graph)
+    refused = [layer for layer in loaded.graph.layers if not analysis.statuses[layer]]
+    return settled(loaded, analysis) if refused and refused[0] not in analysis.malformed else analysis
 
 
 def refusals(layers: list[Layer], analysis: Analysis) -> list[Refusal]:

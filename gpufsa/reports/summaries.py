@@ -44,6 +44,8 @@ def support_facts(report: SupportReport) -> Facts:
     layers, supported, memory = len(report.layers), report.supported_layers, report.memory
     flops = report.device_flops + report.fallback_flops
     about = "about " if report.fallback_flops else ""
+    unplanned = sum(layer.placement == "device" and not layer.groups for layer in report.layers)
+    more = f", and those of {counted(unplanned, 'layer')} that only a run can plan" if unplanned else ""
     parts = {
         "constants": memory.constants,
         "intermediates": memory.intermediates,
@@ -62,7 +64,7 @@ def support_facts(report: SupportReport) -> Facts:
             "partitions",
             f"{report.device_partitions} on the device, {report.fallback_partitions} in onnxruntime",
         ),
-        ("kernels", f"{len(report.groups):,}"),
+        ("kernels", f"{len(report.groups):,}{more}"),
         ("memory", f"{quantity(memory.total, 'B')} ({listed})"),
     ]
 

@@ -21,7 +21,7 @@ from gpufsa.layer_support.analysis import Analysis
 from gpufsa.layer_support.lowering import tensors_in
 from gpufsa.reports.devices import target_for
 from gpufsa.reports.kernels import FusedGroup, fused_groups
-from gpufsa.reports.refusals import Refusal, refusals
+from gpufsa.reports.refusals import Refusal, refusals, verdicts
 from gpufsa.reports.report import Report
 from gpufsa.reports.text import model_name
 from gpufsa.workloads.folding import fingerprint
@@ -100,11 +100,10 @@ def support_report(
     loaded, target = load(model), target_for(device)
     graph = loaded.graph
     sizes = chosen(graph.inputs, shapes or {})
-    analysis = Analysis(target, loaded.infer_types)
-    analysis.graph(graph)
+    analysis = verdicts(loaded, target)
     _set_sizes(graph, analysis, sizes)
     stored = [tensor for tensor in analysis.stored(graph) if not is_on_host(tensor)]
-    plan = make_plan(stored, target, Options(precision, fusion))
+    plan = make_plan(stored, target, Options(precision, fusion, outline=True))
     refused = [layer for layer in graph.layers if not analysis.statuses[layer]]
     memory = _memory(plan)
     warnings = []

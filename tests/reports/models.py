@@ -18,7 +18,7 @@ def digits(count=4):
 
 def refused(model, x):
     """A layer that only onnxruntime runs."""
-    return model.add("Normalizer", x, domain="ai.onnx.ml", norm="L2")
+    return model.add("Binarizer", x, domain="ai.onnx.ml", threshold=0.5)
 
 
 def mixed():
@@ -40,5 +40,5 @@ def chain(ops):
 def oddly_named():
     model = chain(["Relu", "Neg"])
     for node in model.nodes:
-        node.name = ODD_NAME
+        node.name = ODD_NAME + node.op_type
     return model

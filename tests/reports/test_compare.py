@@ -80,7 +80,7 @@ def test_fallback_is_warned_of():
     assert report.ok and "1 layer of 4" in warning and len(report.layers) == 4
     alone = Model()
     refused(alone, alone.input(floats(2, 3)))
-    assert "vacuous for 'Normalizer0_0'" in gpufsa.compare(alone.proto()).warnings[1]
+    assert "vacuous for 'Binarizer0_0'" in gpufsa.compare(alone.proto()).warnings[1]
 
 
 def test_arrays_in_any_memory_order_give_the_same_result():

@@ -64,8 +64,16 @@ def test_refusals_are_grouped_by_cause(tmp_path):
     refused(model, refused(model, model.input(floats(2, 3))))
     model.add("Exp", model.input(floats(3, dtype=np.float64)))
     unknown, wide = gpufsa.support_report(model.proto(), saved_device(tmp_path, fp64=False)).refusals
-    assert unknown.layers == ["Normalizer0", "Normalizer1"] and "standard operators" in unknown.way_out
+    assert unknown.layers == ["Binarizer0", "Binarizer1"] and "standard operators" in unknown.way_out
     assert wide.ops == ["Exp"] and "float64" in wide.reason and "float32" in wide.way_out
+
+
+def test_layers_that_get_strings_from_onnxruntime_are_refused_too():
+    model = Model()
+    x = model.input(np.array(["a b"], object))
+    settings = {"mark": 0, "mincharnum": 1, "pad_value": "#", "separators": [" "]}
+    model.add("Transpose", model.add("Tokenizer", x, domain="com.microsoft", **settings))
+    assert [layer.supported for layer in gpufsa.support_report(model.proto()).layers] == [False, False]
 
 
 def test_a_malformed_layer_is_told_apart():
@@ -129,4 +137,4 @@ def test_graphviz_reads_the_graph_and_names_stay_text():
     graph = drawn(mixed())
     assert [len(o["nodes"]) for o in graph["objects"] if "nodes" in o] == [2, 1] and len(graph["edges"]) == 3
     texts = [step.get("text") for o in drawn(oddly_named())["objects"] for step in o["_ldraw_"]]
-    assert texts.count(ODD_NAME.replace("\x1b", "\\x1b").replace("\n", "\\n")) == 2
+    assert ODD_NAME.replace("\x1b", "\\x1b").replace("\n", "\\n") + "Relu" in texts
