@@ -119,10 +119,13 @@ class Index:
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
-        atoms = self.atoms()
-        self.free: frozenset[Atom] = NOTHING.union(*(a.free for a in atoms))
-        self.varying: bool = any(a.varying for a in atoms)
-        self.scope: Scope | None = next((a.scope for a in atoms if a.scope), None)
+        free, varying, scope = NOTHING, False, None
+        for monomial, _ in terms:
+            for atom in monomial:
+                free, varying, scope = free | atom.free, varying or atom.varying, scope or atom.scope
+        self.free: frozenset[Atom] = free
+        self.varying: bool = varying
+        self.scope: Scope | None = scope
         self._bounds: Bounds | None = None
 
     @staticmethod
@@ -133,15 +136,19 @@ class Index:
         return [atom for monomial, _ in self.terms for atom in monomial]
 
     def __add__(self, other: Any) -> Any:
-        if not isinstance(other, int | Index):
+        if isinstance(other, Index):
+            return polynomial(self.terms + other.terms)
+        if not isinstance(other, int):
             return NotImplemented
-        return polynomial(self.terms + terms_of(other)) if isinstance(other, Index) or other else self
+        # The constant is the first term, so the order stays.
+        number, rest = (0, self.terms) if self.terms[0][0] else (self.terms[0][1], self.terms[1:])
+        return _intern((((), number + other), *rest) if number + other else rest)
 
     def __mul__(self, other: Any) -> Any:
-        if not isinstance(other, int | Index):
-            return NotImplemented
         if isinstance(other, int):
-            return self if other == 1 else other and _intern(tuple((m, c * other) for m, c in self.terms))
+            return self if other == 1 else other and _intern(tuple([(m, c * other) for m, c in self.terms]))
+        if not isinstance(other, Index):
+            return NotImplemented
         return polynomial(
             (tuple(sorted(m + n, key=_by_serial)) if n else m, c * d)
             for m, c in self.terms
@@ -291,6 +298,8 @@ def atom_of(size: Size) -> Atom | None:
 
 def by_varying(size: Size) -> dict[Monomial, Size]:
     """A polynomial as {product of varying atoms: its coefficient, known on the host}."""
+    if isinstance(size, Index) and size.scope is None:
+        return dict(size.terms)
     groups: dict[Monomial, list[tuple[Monomial, int]]] = {}
     for monomial, coefficient in terms_of(size):
         varying = tuple(a for a in monomial if a.varying)

@@ -9,6 +9,7 @@
 {# The pitch keeps the rows of a in different cache sets. #}
 {% set PITCH = ceil_div(KC, W) + (KC % 128 == 0) %}
 {% set in_place = operands.row_of_a(batch, m) if tile.rows_outermost else none %}
+{% set store = operands.store(kernel, batch, m, n, "total") %}
 
 {% macro copy_row(interior) %}
 {% set width = operands.run_length("a", "k", W) %}
@@ -61,14 +62,14 @@ const size_t next = (size_t)(p + 1 < panels ? b + {{ K * NR }} : b - (long)p * {
 {% endif %}
 {% if tile.rows_outermost and operands.has_light_epilogue %}
 if ((t + 1) * {{ MR }} <= rows) {
-  {% for i in range(MR) %}
-  {% for v in range(NV) %}
-  {
-    const int m = first_row + t * {{ MR }} + {{ i }}, nv = panel * {{ NV }} + {{ v }};
-    {{ operands.store(kernel, batch, m, n, "c%d_%d" % (i, v)) }}
+  {{ V }} totals[{{ MR }}][{{ NV }}];
+  {{ tiles.each(tile, "totals[{i}][{v}] = {c}") }}
+  #pragma unroll
+  for (int place = 0; place < {{ MR * NV }}; ++place) {
+    const int m = first_row + t * {{ MR }} + place / {{ NV }}, nv = panel * {{ NV }} + place % {{ NV }};
+    const {{ V }} total = totals[place / {{ NV }}][place % {{ NV }}];
+    {{ store }}
   }
-  {% endfor %}
-  {% endfor %}
   continue;
 }
 {% endif %}
@@ -81,7 +82,7 @@ for (int i = 0; i < min({{ MR }}, rows - t * {{ MR }}); ++i) {
   for (int v = 0; v < {{ NV }}; ++v) {
     const int nv = panel * {{ NV }} + v;
     const {{ V }} total = sum[i][v];
-    {{ operands.store(kernel, batch, m, n, "total") }}
+    {{ store }}
   }
 }
 {% endmacro %}

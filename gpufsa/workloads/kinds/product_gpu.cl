@@ -51,6 +51,7 @@ const int {{ axis }} = min({{ axis }}_block * {{ size }} + {{ "within" if across
 {% endfor %}
 {% endmacro %}
 
+{% set fetching = fetch() %}
 const uint thread = get_local_id(0), block = get_group_id(0);
 const int n_block = block % {{ kernel.size(column_blocks) }};
 const int m_block = block / {{ kernel.size(column_blocks) }} % {{ kernel.size(row_blocks) }};
@@ -71,7 +72,7 @@ float4 sums[{{ TM }}][{{ TN // 4 }}];
 
 {
   const int step = 0;
-  {{ fetch() }}
+  {{ fetching }}
   {{ put(0) }}
 }
 barrier(CLK_LOCAL_MEM_FENCE);
@@ -80,7 +81,7 @@ barrier(CLK_LOCAL_MEM_FENCE);
 for (int step = 1; step <= {{ kernel.size(steps) }}; ++step) {
   const int side = step & 1, first = (side ^ 1) * {{ BK }} + slice * {{ BK // tile.slices }};
   if (step < {{ kernel.size(steps) }}) {
-    {{ fetch() }}
+    {{ fetching }}
   }
   local const float4 *const a = tile_a + first * {{ AP }} + y, *const b = tile_b + first * {{ BP }} + x;
   #pragma unroll
@@ -103,7 +104,7 @@ for (int step = 1; step <= {{ kernel.size(steps) }}; ++step) {
   barrier(CLK_LOCAL_MEM_FENCE);
 }
 
-{% set n = var("nv", column_blocks * BN // 4) * 4 + lane(4) %}
+{% set store = operands.store(kernel, batch, var("m", M), var("nv", column_blocks * BN // 4) * 4 + lane(4), "total") %}
 {% if tile.slices == 1 %}
 {% macro epilogue(guarded) %}
 #pragma unroll
@@ -116,7 +117,7 @@ for (int i = 0; i < {{ TM }}; ++i) {
   for (int j = 0; j < {{ TN // 4 }}; ++j) {
     const int nv = n_block * {{ BN // 4 }} + j * {{ X }} + x;
     const float4 total = sums[i][j];
-    {{ operands.store(kernel, batch, var("m", M), n, "total") }}
+    {{ store }}
   }
 }
 {% endmacro %}
@@ -147,6 +148,6 @@ for (int piece = 0; piece < {{ ceil_div(BM * BN // 4, T) }}; ++piece) {
   float4 total = memory[place];
   #pragma unroll
   for (int i = 1; i < {{ tile.slices }}; ++i) total += memory[i * {{ BM * BN // 4 }} + place];
-  {{ operands.store(kernel, batch, var("m", M), n, "total") }}
+  {{ store }}
 }
 {% endif %}

@@ -57,6 +57,7 @@ uint4 b{{ c }}_{{ j }};
 {% endfor %}
 {% endmacro %}
 
+{% set fetching = fetch() %}
 const int thread = get_local_id(0), member = thread % 32;
 const int warp_row = thread / 32 / {{ BN // WN }} * {{ WM }}, warp_column = thread / 32 % {{ BN // WN }} * {{ WN }};
 const uint block = get_group_id(0);
@@ -77,7 +78,7 @@ float4 {% for j in range(WN // 8) %}c{{ i }}_{{ j }} = 0.0f{{ ";" if loop.last e
 for (int step = 0; step < {{ S - 1 }}; ++step) {
   const int filling = step * {{ STAGE }};
   if (step < {{ kernel.size(steps) }}) {
-    {{ fetch() }}
+    {{ fetching }}
   }
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
@@ -109,7 +110,7 @@ for (int step = {{ S - 1 }}; step < {{ kernel.size(steps + S - 1) }}; ++step) {
   {% if loop.first %}
   {% if steps is not integer or steps >= S %}
   if (step < {{ kernel.size(steps) }}) {
-    {{ fetch() }}
+    {{ fetching }}
   }
   {% endif %}
   asm volatile("cp.async.commit_group;" ::: "memory");
