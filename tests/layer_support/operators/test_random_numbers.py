@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from onnx import helper
 
 import gpufsa
 from tests.harness import Model, assert_close, floats
@@ -67,3 +68,22 @@ def test_dropout_passes_data_on_by_default(opset):
     model = Model(opset)
     model.add("Dropout", model.input(floats(3)))
     model.check()
+
+
+def test_scalars_empty_tensors_and_a_single_class():
+    model = Model()
+    model.add("RandomNormalLike", model.input(np.int64(1)), dtype=1, mean=2.0, scale=0.0)
+    model.add("RandomUniformLike", model.input(floats(0, 3)))
+    model.add("Multinomial", model.input(floats(2, 1)), dtype=7)
+    assert_close(
+        model.session().run(None, model.feeds), [np.float32(2), floats(0, 3), np.zeros((2, 1), np.int64)]
+    )
+
+
+def test_each_trip_of_a_loop_draws_anew():
+    names = [helper.make_tensor_value_info(*info, []) for info in [("trip", 7), ("go", 9), ("number", 1)]]
+    draw = helper.make_node("RandomUniformLike", ["trip"], ["number"], dtype=1, seed=1.0)
+    model = Model()
+    model.add("Loop", np.int64(6), np.True_, body=helper.make_graph([draw], "body", names[:2], names[1:]))
+    session = model.session()
+    assert len(np.unique([session.run(None, {}) for _ in range(2)])) == 12

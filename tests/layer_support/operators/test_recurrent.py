@@ -83,3 +83,22 @@ def test_misfits_are_named():
     add(model, "RNN", model.input(floats(4, 2, 3)), 6, activations=["Cube"])
     with pytest.raises(gpufsa.Error, match="'cube' is not one of"):
         model.session()
+
+
+def test_no_steps_leave_the_initial_state():
+    model, h = Model(), floats(1, 2, 4)
+    add(model, "RNN", model.input(floats(0, 2, 3)), 4, None, [model.input(h)])
+    assert_close(model.session().run(None, model.feeds), [floats(0, 1, 2, 4), h])
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 1e-3), (np.float64, 1e-12)])
+def test_other_floats(dtype, tolerance):
+    def network(*arrays):
+        model = Model()
+        model.add("LSTM", model.input(arrays[0]), *arrays[1:], hidden_size=8)
+        return model
+
+    arrays = [floats(*shape, dtype=dtype) for shape in [(5, 1, 3), (1, 32, 3), (1, 32, 8)]]
+    (exact,) = network(*map(np.float64, arrays)).expected(oracle="reference")
+    model = network(*arrays)
+    assert_close(model.session().run(None, model.feeds)[0], exact.astype(dtype), 0, tolerance)

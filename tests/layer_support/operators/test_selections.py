@@ -67,3 +67,13 @@ def test_unique(device, options):
     model = Model()
     model.add("Unique", model.input(rows(20)["x0"], ["rows", 3]), outputs=4, **options)
     model.check(rows(700), rows(5), device=device)
+
+
+def test_unique_of_wide_tiny_and_empty_tensors():
+    model = Model()
+    model.add("Unique", model.input(np.array([2**40 + 1, -(2**40), 2**40, 2**40 + 1, -(2**41)])), outputs=4)
+    model.add("Unique", model.input(np.float64([1 + 1e-12, np.nan, 1, np.nan])))
+    model.add("Unique", model.input(np.uint8(7)), outputs=4, sorted=0)
+    model.add("Unique", model.input(floats(0, 2)), outputs=4, sorted=0)
+    model.add("Unique", [3, 1, 3], outputs=4)
+    model.check(oracle="reference", rtol=0, atol=0)
