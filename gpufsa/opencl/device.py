@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shutil
 import threading
 import warnings
@@ -144,6 +145,9 @@ class Device:
         options = ["-cl-std=CL1.2", "-w"]
         if self.target.exact_division:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        # Clang defines a macro for every extension that it knows, whether or not the device has it.
+        lacking = set(re.findall(r"\bcl_[a-z]+_\w+", source)) - set(self.cl.extensions.split())
+        source = "".join(f"#undef {name}\n" for name in sorted(lacking)) + source
         self.builds += 1
         entry = binaries.entry(self.cl, source, options) if binaries.is_needed(self.cl) else None
         with warnings.catch_warnings():
