@@ -194,6 +194,9 @@ def test_stray_indices_name_their_layer():
     x, good = model.input(data), np.array([[0, 1, 2]])
     model.add("GatherElements", x, model.input(good))
     model.add("GatherND", x, model.input(good[:, :2]))
+    model.add("ScatterElements", x, model.input(good), floats(1, 3))
+    model.add("ScatterElements", x, model.input(good), floats(1, 3), reduction="add")
+    model.add("ScatterND", x, model.input(good.T), floats(3, 3))
     session = model.check()
     for node in model.nodes:
         for stray in (4, -5, 2**32 + 1, 2**63 - 1):
@@ -213,3 +216,12 @@ def test_integer_division_by_zero_gives_zero():
         model.add("Mod", a, b)
     results = [result.tolist() for result in model.session().run(None, model.feeds)]
     assert results == [[0, 0, -(2**31)], [0, 0, 0], [0, 0, -(2**63)], [0, 0, 0]]
+
+
+def test_bools_whose_bytes_are_neither_0_nor_1():
+    model = Model()
+    flags = model.input(np.resize(np.uint8([255, 0, 2, 1, 0]), 40).view(bool))
+    model.add("NonZero", flags)
+    model.add("Not", flags)
+    truth = np.resize([True, False, True, True, False], 40)
+    assert_close(model.session().run(None, model.feeds), [np.array(truth.nonzero()), ~truth])

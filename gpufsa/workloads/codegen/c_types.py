@@ -106,6 +106,9 @@ def decoded(text: str, dtype: DataType, width: int, helper: Helper) -> str:
         return f"{helper('decode', dtype.name)}({text})"
     if stored(dtype) != register(dtype):
         text = converted(text, register(dtype), width)
+    if dtype is DataType.BOOL:
+        # Any byte but zero is true, and counts of true elements become indices.
+        return f"min({text}, ({register(dtype, width)})(1))"
     return wrapped(text, dtype) if dtype.bits < 8 else text
 
 
