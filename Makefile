@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DIGITS := models/digits.onnx --inputs models/digits_inputs.npz
 
-.PHONY: demo test test-long lint
+.PHONY: demo test test-long test-drivers lint
 
 # The bundled model: will it run, what does it predict, is it right.
 demo: .venv/installed
@@ -17,6 +17,12 @@ test: .venv/installed-dev
 
 test-long: .venv/installed-dev
 	$(BIN)/pytest -q -m long
+
+# The kernels on three compilers. The last two are Debian's oclgrind and mesa-opencl-icd.
+test-drivers: .venv/installed-dev
+	GPUFSA_DEVICE=portable $(BIN)/pytest -q -n auto tests/drivers
+	oclgrind --data-races --max-errors 1000000 $(BIN)/pytest -q tests/drivers
+	GPUFSA_DEVICE=rusticl RUSTICL_ENABLE=llvmpipe LP_CL=1 $(BIN)/pytest -q -n auto tests/drivers
 
 lint: .venv/installed-dev
 	$(BIN)/ruff format --check

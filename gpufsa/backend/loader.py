@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,8 @@ from gpufsa.layer_support.onnx_graphs import Converter, declare
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 # The most that a protobuf message can hold.
 MAX_FILE_BYTES = 2**31
+# onnx-ir logs, with tracebacks, what our errors go on to say. This keeps it from stderr by default.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
 @dataclass
@@ -66,7 +69,7 @@ def load(source: ModelSource) -> Model:
 
 
 def _convert(proto: onnx.ModelProto, path: Path | None) -> Model:
-    structure.check_size(proto)
+    structure.check(proto)
     proto, maps = without_maps(sparse.densified(proto))
     model = ir.serde.deserialize_model(proto)
     for graph_or_body in (model.graph, *(function.graph for function in model.functions.values())):

@@ -16,8 +16,8 @@ MAX_NODES = 500_000
 MAX_NESTING = 30
 
 
-def check_size(model: onnx.ModelProto) -> None:
-    """Refuse what inlining could not finish: a few small functions can stand for billions of nodes."""
+def check(model: onnx.ModelProto) -> None:
+    """Refuse broken nodes, and what inlining could not finish: small functions can stand for billions."""
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}
     measured: dict[Any, tuple[int, int]] = {}
 
@@ -27,6 +27,7 @@ def check_size(model: onnx.ModelProto) -> None:
             return 0, len(calls)
         count = levels = 0
         for node in nodes:
+            _check_fields(node)
             graphs = [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
             parts = [measure(graph.node, (*calls, None)) for graph in graphs]
             if (key := (node.domain, node.op_type, node.overload)) in functions:
@@ -48,6 +49,15 @@ def check_size(model: onnx.ModelProto) -> None:
         raise ModelError(
             f"The model has {count:,} nodes with its functions inlined; the limit is {MAX_NODES:,}."
         )
+
+
+def _check_fields(node: onnx.NodeProto) -> None:
+    # Protobuf hands over bytes where a string is not UTF-8.
+    if not all(isinstance(text, str) for text in (node.op_type, node.domain)):
+        raise ModelError(f"Node {node.name!r}: the name of its operator or domain is not text.")
+    for attribute in node.attribute:
+        if not attribute.type and not attribute.ref_attr_name:
+            raise ModelError(f"{node.op_type} {node.name!r}: the attribute {attribute.name!r} has no type.")
 
 
 def sort(graph: ir.Graph) -> None:

@@ -1,6 +1,8 @@
 """Files as exporters write them, and files that are broken."""
 
 import os
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -64,6 +66,16 @@ def test_a_file_that_is_no_model_is_named(tmp_path, data, words):
     (tmp_path / "model.onnx").write_bytes(data)
     refused(tmp_path / "model.onnx", f"model.onnx.*{words}")
     refused(data, words)
+
+
+def test_the_command_line_prints_one_message(tmp_path):
+    proto = small().proto()
+    proto.graph.node[0].input[0] = "ghost"
+    onnx.save(proto, path := tmp_path / "model.onnx")
+    command = [sys.executable, "-c", "from gpufsa.cli.main import main; main()", "run", path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert result.stderr.splitlines() == ["Error: Add 'Add0' reads 'ghost', which nothing before it defines."]
 
 
 def test_a_path_that_is_no_file(tmp_path):

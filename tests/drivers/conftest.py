@@ -1,0 +1,58 @@
+"""Tests here get poisoned buffers between guard bands, and fail on any report from Oclgrind."""
+
+import math
+import re
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from gpufsa.opencl.discovery import open_device
+from gpufsa.opencl.queue import Queue, TensorHandle
+
+# As a float this is NaN, and as an integer -1.
+POISON = 0xFF
+
+
+class Watch:
+    def __init__(self, capfd):
+        self.simulated = "Oclgrind" in open_device().target.driver
+        # Oclgrind sees every access outside a buffer, reads too, if the buffer is exact.
+        self._band = 0 if self.simulated else 4096
+        self._capfd, self._buffers = capfd, []
+
+    def allocate(self, queue, nbytes):
+        nbytes = queue._checked(nbytes)
+        poison = np.full(nbytes + 2 * self._band, POISON, np.uint8)
+        whole = cl.Buffer(queue.device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=poison)
+        if not self._band:
+            return whole
+        part = whole.get_sub_region(self._band, nbytes)
+        self._buffers.append((queue, whole, part))
+        return part
+
+    def faults(self):
+        """What went wrong since the last call."""
+        found = []
+        while self._buffers:
+            queue, whole, _ = self._buffers.pop()
+            data = np.empty(whole.size, np.uint8)
+            cl.enqueue_copy(queue.cl, data, whole)
+            if (data[: self._band] != POISON).any() or (data[-self._band :] != POISON).any():
+                found.append(f"Invalid write beside a buffer of {whole.size - 2 * self._band} bytes")
+        reports = re.sub(r"\d+ warnings? generated\.", "", self._capfd.readouterr().err).strip()
+        return [*found, reports[:3000]] if self.simulated and reports else found
+
+
+@pytest.fixture(autouse=True)
+def watch(monkeypatch, capfd):
+    watch = Watch(capfd)
+
+    def empty(queue, shape, dtype):
+        return TensorHandle(watch.allocate(queue, math.prod(shape) * dtype.itemsize), tuple(shape), dtype)
+
+    monkeypatch.setattr(Queue, "allocate", lambda queue, nbytes: watch.allocate(queue, nbytes))
+    monkeypatch.setattr(Queue, "empty", empty)
+    yield watch
+    if faults := watch.faults():
+        pytest.fail("\n".join(faults), pytrace=False)

@@ -1,0 +1,145 @@
+"""Every portable template and schedule, within a small GPU's limits.
+
+`make test-drivers` runs this folder on PoCL, under Oclgrind and on Mesa's rusticl.
+"""
+
+import itertools
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import pyopencl as cl
+import pytest
+
+import gpufsa
+from gpufsa.workloads import kinds
+from gpufsa.workloads.codegen import writer
+from gpufsa.workloads.executable import Executable
+from tests.drivers.cases import CASES
+from tests.graphs import RandomGraph
+from tests.harness import Model, as_gpu, assert_close, floats, launches
+
+SMALL = {"local_bytes": 16 << 10, "max_parameter_bytes": 1024, "max_allocation": 128 << 20, "fp64": False}
+TARGETS = {
+    "64 work-items": SMALL | {"max_work_group": 64, "compute_units": 2},
+    "256 work-items": SMALL | {"compute_units": 8},
+    "32 KB local": {"compute_units": 8},
+    "CPU": {"kind": "cpu", "vector_width": 8, "compute_units": 2},
+}
+
+
+# Cases that are there for a CPU's template, and only slow elsewhere.
+FOR_CPUS = {"winograd"}
+
+
+def run_checked(model, target, position=0, tolerance=1e-4, **options):
+    """Run with the schedule at a position of each list. Returns the longest list's length."""
+    device, lengths = as_gpu(**TARGETS[target]), [1]
+    session = model.session(device=device, **options)
+
+    def choose(work, schedules):
+        lengths.append(len(schedules))
+        return min(position, len(schedules) - 1)
+
+    session._factory.options = replace(session._factory.options, chooser=choose)
+    assert_close(session.run(None, model.feeds), model.expected(), tolerance, tolerance)
+    for executable in session._factory.workspace.executables:
+        for kernel, launch in zip(executable.plan.kernels, executable._launches, strict=True):
+            local = launch.kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.cl)
+            # NVIDIA's driver adds a few bytes of its own, and Mesa 22 counts every array twice.
+            slack = device.target.local_bytes if "rusticl" in device.target.driver else 64
+            assert local <= device.target.local_bytes + slack, kernel.name
+            assert math.prod(kernel.local_size) <= min(device.target.max_work_group, 256), kernel.name
+            assert launch.kernel.num_args <= 128, kernel.name
+            assert device.target.fp64 or "double" not in kernel.source, kernel.name
+    return max(lengths)
+
+
+@pytest.fixture
+def no_second_chance(monkeypatch):
+    """A schedule that does not build must fail here, not give way to the next."""
+    start = Executable.__init__
+    monkeypatch.setattr(Executable, "__init__", lambda self, plan, space, _=None: start(self, plan, space))
+
+
+@pytest.mark.parametrize("case", sorted(CASES.keys() - FOR_CPUS))
+def test_the_first_schedule_on_the_smallest_gpu(case):
+    run_checked(CASES[case](), "64 work-items")
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("no_second_chance")
+@pytest.mark.parametrize(
+    ("case", "target"), [(c, t) for c in CASES for t in TARGETS if c not in FOR_CPUS or t == "CPU"]
+)
+def test_every_schedule(case, target):
+    count = run_checked(CASES[case](), target)
+    # The smaller targets have only schedules that the largest has too.
+    for position in range(1, count) if target in ("32 KB local", "CPU") else ():
+        run_checked(CASES[case](), target, position)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("no_second_chance")
+@pytest.mark.parametrize("target", ["256 work-items", "CPU"])
+@pytest.mark.parametrize("case", ["convolution", "attention"])
+def test_half_storage(case, target):
+    run_checked(CASES[case](), target, tolerance=2e-2, precision="fp16")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(100, 108))
+def test_random_graphs(seed):
+    run_checked(RandomGraph(seed, dynamic=seed % 8 < 4), list(TARGETS)[seed % 4], tolerance=1e-3)
+
+
+def test_the_cases_use_every_portable_template(monkeypatch):
+    """A new template needs a case. Nothing is built here."""
+    used, get_template = set(), writer._templates.get_template
+    monkeypatch.setattr(writer._templates, "get_template", lambda n, *a: used.add(n) or get_template(n, *a))
+
+    class Planned(Exception):
+        pass
+
+    def stop(*_):
+        raise Planned
+
+    monkeypatch.setattr(Executable, "__init__", stop)
+    for build, target, end in itertools.product(CASES.values(), ("32 KB local", "CPU"), (0, -1)):
+        model = build()
+        session = model.session(device=as_gpu(**TARGETS[target]))
+        session._factory.options = replace(
+            session._factory.options, chooser=lambda _, s, end=end: end % len(s)
+        )
+        with pytest.raises(Planned):
+            session.run(None, model.feeds)
+    templates = Path(kinds.__file__).parent.glob("*.cl")
+    assert {path.name for path in templates if "ptx.cl" not in path.name + path.read_text()} <= used
+
+
+def planted(monkeypatch, statement):
+    """Run a Neg whose kernel starts with a faulty statement, where `y` is the output."""
+    model, render = Model(), writer.KernelWriter.render
+
+    def faulty(self, *arguments, **keywords):
+        kernel = render(self, *arguments, **keywords)
+        start = f"{{ global float *y = {self.buffer(kernel.writes[0])}; {statement} }}"
+        head, rest = kernel.source.replace(kernel.name, f"{kernel.name}_faulty").split(") {", 1)
+        return replace(kernel, name=f"{kernel.name}_faulty", source=f"{head}) {{ {start} {rest}")
+
+    monkeypatch.setattr(writer.KernelWriter, "render", faulty)
+    model.add("Neg", model.input(floats(16)))
+    device = as_gpu()
+    launches(gpufsa.InferenceSession(model.proto(), type(device)(device.cl, device.target)), model.feeds)
+
+
+def test_a_planted_overrun_is_caught(monkeypatch, watch):
+    planted(monkeypatch, "if (get_global_id(0) == 0) y[16] = 1;")
+    assert "Invalid write" in "".join(watch.faults())
+
+
+def test_a_planted_race_is_caught(monkeypatch, watch):
+    if not watch.simulated:
+        pytest.skip("only Oclgrind sees races")
+    planted(monkeypatch, "y[0] = get_global_id(0);")
+    assert "data race" in "".join(watch.faults())

@@ -1,0 +1,33 @@
+"""Random graphs: fused, unfused and onnxruntime must agree, at dynamic and empty shapes too."""
+
+import pytest
+
+from tests.graphs import RandomGraph
+from tests.harness import assert_close
+
+
+def compare(model, all_feeds, device):
+    sessions = [model.session(device=device, fusion=fusion) for fusion in (True, False)]
+    for feeds in all_feeds:
+        expected = model.expected(feeds)
+        for session in sessions:
+            for output, actual, wanted in zip(
+                session.get_outputs(), session.run(None, feeds), expected, strict=True
+            ):
+                assert_close(actual, wanted, 1e-3, 1e-4 * abs(wanted).max(initial=1), output.name)
+
+
+def seeds(start, stop):
+    return [start, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(start + 1, stop))]
+
+
+@pytest.mark.parametrize("seed", seeds(0, 20))
+def test_fixed_shapes(seed, device):
+    model = RandomGraph(seed, 16, dynamic=False)
+    compare(model, [model.feeds], device)
+
+
+@pytest.mark.parametrize("seed", seeds(20, 30))
+def test_dynamic_and_empty_shapes(seed, device):
+    model = RandomGraph(seed, 10)
+    compare(model, [model.feeds, *model.more_feeds], device)
