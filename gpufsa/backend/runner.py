@@ -18,6 +18,7 @@ import numpy as np
 
 from gpufsa.backend import patterns
 from gpufsa.backend.patterns import Bindings, Data, RunValue
+from gpufsa.core.collector import collector_paused
 from gpufsa.core.errors import ModelError, UnsupportedError
 from gpufsa.core.evaluate import evaluate
 from gpufsa.core.graph import Graph, Layer, Value
@@ -207,6 +208,7 @@ class Runner:
             variant.passed = sizes
         return True
 
+    @collector_paused()
     def _plan(
         self,
         stage: Stage,

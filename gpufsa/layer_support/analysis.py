@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpufsa.core import expr
+from gpufsa.core.collector import collector_paused
 from gpufsa.core.errors import InputError, ModelError, UnsupportedError
 from gpufsa.core.expr import Expr
 from gpufsa.core.graph import Graph, Layer, Value
@@ -84,6 +85,7 @@ class Analysis:
             sizes.append(dim if isinstance(dim, int | Index) else self._named[name])
         return Input(sizes, dtype)
 
+    @collector_paused()
     def graph(self, graph: Graph) -> None:
         for value in graph.inputs:
             if not self.lowering.has(value):

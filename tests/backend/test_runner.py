@@ -135,3 +135,15 @@ def test_nested_ifs_read_outer_scopes(seed):
         for run in range(4)
     )
     model.check(*more, fusion=seed % 2 == 0)
+
+
+def test_a_size_that_depends_on_data_is_bound_like_any_other(monkeypatch):
+    model = Model()
+    x = model.input(floats(40), ["n"])
+    found = model.add("Transpose", model.add("NonZero", model.add("Greater", x, np.float32(0))))
+    model.add("Softmax", model.add("GatherND", x, found))
+    session = model.check()
+    made = plans(session, monkeypatch)
+    for length in (30, 47, 60):
+        assert_close(session.run(None, {x: floats(length)}), model.expected({x: floats(length)}))
+    assert not made
