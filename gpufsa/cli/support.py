@@ -55,7 +55,7 @@ def _show_all(report: "gpufsa.SupportReport") -> None:
     _show(report)
     terminal.say()
     terminal.table(
-        ["layer", "operator", "inputs", "outputs", "kernel", "why fusion stopped, or why refused"],
+        ["layer", "operator", "inputs", "outputs", "kernel", "why stored, or refused"],
         (
             [
                 layer.name,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpufsa.core.tensor import Tensor
+from gpufsa.reports.text import tensor_type
 from gpufsa.workloads.codegen.writer import Kernel
 
 
@@ -28,6 +29,6 @@ def fused_groups(kernels: Sequence[Kernel]) -> list[FusedGroup]:
         reads = sorted({writers[tensor] for tensor in kernel.tensors if tensor in writers})
         writers |= dict.fromkeys(kernel.writes, index)
         names, ops = [layer.name for layer in kernel.layers], [layer.op for layer in kernel.layers]
-        output = ", ".join(str(tensor.info) for tensor in kernel.writes)
+        output = ", ".join(tensor_type(tensor.dtype, tensor.shape) for tensor in kernel.writes)
         groups.append(FusedGroup(index, kernel.name, names, ops, output, reads))
     return groups

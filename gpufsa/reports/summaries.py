@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gpufsa.reports.support import SupportReport
 
 Facts = list[tuple[str, str]]
-PLACEMENTS = {"device": "planned in the run", "fallback": "onnxruntime", "none": "none needed"}
+PLACEMENTS = {"device": "planned in the run", "fallback": "onnxruntime", "none": "none"}
 OUTPUT_HEADINGS = ["output", "tensor", ">max absolute", ">relative L2", ">cosine", ">top-1", "result"]
 
 

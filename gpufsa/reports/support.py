@@ -15,7 +15,7 @@ from gpufsa.core.host import is_on_host
 from gpufsa.core.sizes import Symbol, atom_of, hint
 from gpufsa.core.target import PRECISIONS, Precision
 from gpufsa.core.tensor import Input, Tensor
-from gpufsa.core.types import Dim, show_shape
+from gpufsa.core.types import Dim
 from gpufsa.inputs.shapes import Shapes, chosen
 from gpufsa.layer_support.analysis import Analysis
 from gpufsa.layer_support.lowering import tensors_in
@@ -23,7 +23,7 @@ from gpufsa.reports.devices import target_for
 from gpufsa.reports.kernels import FusedGroup, fused_groups
 from gpufsa.reports.refusals import Refusal, refusals, verdicts
 from gpufsa.reports.report import Report
-from gpufsa.reports.text import model_name
+from gpufsa.reports.text import model_name, tensor_type
 from gpufsa.workloads.folding import fingerprint
 from gpufsa.workloads.plan import Options, Plan, make_plan
 
@@ -194,9 +194,9 @@ def _layers(graph: Graph, analysis: Analysis, plan: Plan) -> list[LayerReport]:
 
     def described(value: Value) -> str:
         if isinstance(tensor := analysis.lowering[value], Tensor):
-            return str(tensor.info)
-        shape = "" if value.shape is None else show_shape(value.shape)
-        return f"{value.container} {value.dtype or '?'} {shape}".strip()
+            return tensor_type(tensor.dtype, tensor.shape)
+        shape = ["..."] if value.shape is None else value.shape
+        return f"{value.container} {tensor_type(value.dtype or '?', shape)}".strip()
 
     reports = []
     for layer in graph.layers:
