@@ -6,6 +6,7 @@ all have compiled, and then one job at a time has the machine.
 
 import multiprocessing
 import os
+import statistics
 import tempfile
 import traceback
 import warnings
@@ -24,6 +25,8 @@ from benchmarks.timing import median_ms, relative_error
 
 BATCHES = (1, 32)
 LARGE_BATCH = 320
+# A job's contenders take turns this often, so that a change in the host's speed meets all alike.
+ROUNDS = 3
 # Facts for the row, and the contender: ready, or a function that readies it when its turn comes.
 Entry = tuple[dict[str, Any], Prepared | Callable[[], Prepared]]
 
@@ -141,7 +144,7 @@ def _export(name: str, folder: Path) -> None:
 
 
 def _work(job: Callable[[Case], Iterator[Entry]], case: Case, barrier: Any, turn: Any, results: Any) -> None:
-    rows, entries = [], []
+    rows, entries, timed = [], [], []
     warnings.simplefilter("ignore")
     try:
         entries.extend(job(case))
@@ -154,10 +157,15 @@ def _work(job: Callable[[Case], Iterator[Entry]], case: Case, barrier: Any, turn
             try:
                 run, output = ready() if callable(ready) else ready
                 error = relative_error(output, np.load(case.folder / f"{row['model']}-{row['batch']}.npy"))
-                rows.append(row | {"ms": median_ms(run), "error": error})
+                rows.append(row | {"times": [median_ms(run)], "error": error})
+                timed.append((rows[-1], run))
             except Exception:
                 traceback.print_exc()
                 rows.append({"failed": str(row)})
+        for row, run in timed * (ROUNDS - 1):
+            row["times"].append(median_ms(run))
+        for row, _ in timed:
+            row["ms"] = statistics.median(row.pop("times"))
     results.put(rows)
     # Tearing a context down would disturb whoever is being timed.
     barrier.wait()

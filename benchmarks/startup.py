@@ -18,6 +18,13 @@ def first_answer(model: Path, feeds: Path, device: str) -> dict[str, float]:
     seconds = {}
     with tempfile.TemporaryDirectory() as cache:
         folders = dict.fromkeys(("GPUFSA_CACHE_DIR", "POCL_CACHE_DIR", "CUDA_CACHE_PATH"), cache)
+        # An installed package has its bytecode, which a checkout or a read-only environment may lack.
+        folders |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": f"{cache}/bytecode"}
+        subprocess.run(
+            [sys.executable, "-c", "from gpufsa import InferenceSession"],
+            env=os.environ | folders,
+            check=True,
+        )
         for state in ("cold", "warm"):
             start = time.perf_counter()
             command = [sys.executable, "-c", _PROGRAM, str(model), str(feeds), device]

@@ -10,12 +10,12 @@ import numpy as np
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2}
 
 
-def median_ms(run: Callable[[], Any], seconds: float = 0.2) -> float:
+def median_ms(run: Callable[[], Any], seconds: float = 0.08) -> float:
     """The median latency of `run`, which must wait for its own result, after a warm-up."""
     times: list[float] = []
-    for _ in range(3):
+    for _ in range(2):
         run()
-    while len(times) < 7 or sum(times) < seconds:
+    while len(times) < 5 or sum(times) < seconds:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)

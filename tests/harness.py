@@ -117,3 +117,25 @@ def launches(session, feeds):
     session.run(None, feeds)
     workspace.trace = None
     return [kernel for kernel, _, _ in trace]
+
+
+def check_every_schedule(model, *more_feeds, tolerance=1e-5, ranks=slice(None), **options):
+    """Run a model once per rank of its candidate schedules. Returns the templates that ran."""
+    expected = [(feeds, model.expected(feeds)) for feeds in (model.feeds, *more_feeds)]
+    templates, counts = set(), [1]
+    for rank in range(100)[ranks]:
+
+        def choose(work, schedules, rank=rank):
+            counts.append(len(schedules))
+            return rank % len(schedules)
+
+        if templates and rank >= max(counts):
+            break
+        session = model.session(**options)
+        session._factory.options = dataclasses.replace(session._factory.options, chooser=choose)
+        for feeds, outputs in expected:
+            for position, (ours, theirs) in enumerate(zip(session.run(None, feeds), outputs, strict=True)):
+                error = np.linalg.norm(ours.astype(float) - theirs) / np.linalg.norm(theirs.astype(float))
+                assert error <= tolerance, f"output {position}, schedules of rank {rank}"
+            templates |= {kernel.name.rsplit("_", 1)[0] for kernel in launches(session, feeds)}
+    return templates

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from gpufsa.core.sizes import Size, Symbol, value_of
 from gpufsa.core.tensor import MAX_ELEMENTS, RandomKey, Tensor
 from gpufsa.opencl.access import failure
 from gpufsa.opencl.queue import Launch, Queue, TensorHandle
+from gpufsa.opencl.replay import replayer
 from gpufsa.workloads.codegen.writer import Kernel, SizeArgument
 from gpufsa.workloads.folding import fingerprint
 from gpufsa.workloads.kinds.constant import ConstantWorkload
@@ -143,6 +144,7 @@ class Executable:
         self.inputs = [t for t in tensors if t not in own]
         self._checks = [check for check in self._uses if isinstance(check, Check)]
         self._status: Any = None
+        self._replay: Callable[[], None] | None = None
         self._bound: Mapping[Symbol, int] | None = None
         self._shapes: dict[Tensor, tuple[int, ...]] = {}
 
@@ -204,6 +206,9 @@ class Executable:
 
     def _enqueue(self, sizes: Mapping[Symbol, int]) -> None:
         queue, trace, enqueue = self.workspace.queue.cl, self.workspace.trace, cl.enqueue_nd_range_kernel
+        if self._replay and trace is None:
+            self._replay()
+            return
         for kernel, launch in zip(self.plan.kernels, self._launches, strict=True):
             for turn in launch.turns:
                 if kernel.turns is not None:
@@ -218,6 +223,11 @@ class Executable:
                     raise refused from error
                 if trace is not None:
                     trace.append((kernel, event, sizes))
+        # The driver has accepted these launches, so until the sizes change they can go in one call.
+        if all(kernel.turns is None for kernel in self.plan.kernels):
+            self._replay = replayer(
+                self.workspace.queue, [launch for launch in self._launches if launch.turns]
+            )
 
     def _set(self, argument: Any, value: Any) -> None:
         for kernel, position in self._uses.get(argument, ()):
@@ -231,7 +241,7 @@ class Executable:
             raise InputError(f"{check.layer}: {check.problem}.")
 
     def _bind(self, sizes: Mapping[Symbol, int]) -> None:
-        self._bound = None
+        self._bound = self._replay = None
         plan, workspace = self.plan, self.workspace
         known: dict[Size, int] = {}
 

@@ -1,3 +1,4 @@
+import dataclasses
 import pickle
 
 import numpy as np
@@ -7,6 +8,7 @@ from onnx import TensorProto, helper
 
 import gpufsa
 from gpufsa.opencl.discovery import open_device
+from gpufsa.workloads.plan import Options
 from tests.harness import Model, assert_close, floats
 
 
@@ -24,7 +26,9 @@ def test_a_pickle_holds_the_weights_and_options_and_needs_no_file(tmp_path):
     for path in tmp_path.iterdir():
         path.unlink()
     twin = pickle.loads(pickle.dumps(session))
-    assert twin._factory.options == session._factory.options and twin._factory.options.precision == "tf32"
+    assert dataclasses.replace(twin._factory.options, chooser=None) == Options(
+        "tf32", session._options["fusion"]
+    )
     assert (twin.get_inputs(), twin.get_outputs()) == (session.get_inputs(), session.get_outputs())
     session.close()
     assert_close(twin.run(None, model.feeds), model.expected())

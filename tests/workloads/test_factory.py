@@ -85,15 +85,15 @@ def test_enqueue_does_not_wait():
     workload.run(x)
     # Nothing on the queue can run until the gate opens.
     gate = cl.UserEvent(workload.queue.context)
-    cl.enqueue_barrier(workload.queue, wait_for=[gate])
+    waiting = [cl.enqueue_barrier(workload.queue, wait_for=[gate])]
     try:
         (once,) = workload.enqueue(x)
         (twice,) = workload.enqueue(once)
-        assert (
-            cl.enqueue_marker(workload.queue).command_execution_status > cl.command_execution_status.RUNNING
-        )
+        waiting.append(cl.enqueue_marker(workload.queue))
+        assert waiting[-1].command_execution_status > cl.command_execution_status.RUNNING
     finally:
         gate.set_status(cl.command_execution_status.COMPLETE)
+    cl.wait_for_events(waiting)
     np.testing.assert_array_equal(twice.get(), floats(3, 5) + floats(5) + floats(5))
     np.testing.assert_array_equal(once.get(), floats(3, 5) + floats(5))
 

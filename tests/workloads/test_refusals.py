@@ -6,6 +6,7 @@ import pyopencl as cl
 import pytest
 
 import gpufsa
+from gpufsa.opencl import replay
 from gpufsa.opencl.device import Device
 from tests.harness import Model, as_gpu, assert_close, floats, launches
 
@@ -55,6 +56,7 @@ def test_work_groups_shrink_until_the_driver_launches_them(monkeypatch):
 
 
 def test_a_launch_that_fails_later_is_an_error_and_the_next_run_is_right(monkeypatch):
+    monkeypatch.setattr(replay, "_library", lambda: None)
     model = product_and_softmax()
     session = model.check(device=as_gpu())
     with monkeypatch.context() as patch, pytest.raises(gpufsa.DeviceError, match="refused the launch"):
