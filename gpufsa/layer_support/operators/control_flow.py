@@ -106,10 +106,10 @@ def _once(layer: Layer, body: Graph, input_axes: Sequence[int], output_axes: Seq
     """A scan of one step, as a decoder makes for each token, joins the enclosing graph."""
 
     def wires(op: str, sources: Sequence[Any], targets: Sequence[Any], axes: Sequence[int]) -> list[Layer]:
-        chosen = [[]] * (len(body.inputs) - len(input_axes)) + [[axis] for axis in axes]
-        return [
-            Layer(op if axes else "Identity", (a,), (b,), {"axes": axes} if axes else {}, parent=layer)
-            for a, b, axes in zip(sources, targets, chosen, strict=False)
+        pairs, states = list(zip(sources, targets, strict=False)), len(body.inputs) - len(input_axes)
+        return [Layer("Identity", (a,), (b,), parent=layer) for a, b in pairs[:states]] + [
+            Layer(op, (a,), (b,), {"axes": [axis]}, parent=layer)
+            for (a, b), axis in zip(pairs[states:], axes, strict=False)
         ]
 
     before = wires("Squeeze", layer.inputs, body.inputs, input_axes)
