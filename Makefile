@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DIGITS := models/digits.onnx --inputs models/digits_inputs.npz
 
-.PHONY: demo test test-long test-drivers lint
+.PHONY: demo test test-long test-drivers lint conformance operators
 
 # The bundled model: will it run, what does it predict, is it right.
 demo: .venv/installed
@@ -23,6 +23,13 @@ test-drivers: .venv/installed-dev
 	GPUFSA_DEVICE=portable $(BIN)/pytest -q -n auto tests/drivers
 	oclgrind --data-races --max-errors 1000000 $(BIN)/pytest -q tests/drivers
 	GPUFSA_DEVICE=rusticl RUSTICL_ENABLE=llvmpipe LP_CL=1 $(BIN)/pytest -q -n auto tests/drivers
+
+# onnx's node tests with no fallback. ONLY=regex chooses some.
+conformance: .venv/installed
+	$(BIN)/python -m tests.conformance '$(value ONLY)'
+
+operators: .venv/installed
+	$(BIN)/python -m tests.operator_table
 
 lint: .venv/installed-dev
 	$(BIN)/ruff format --check

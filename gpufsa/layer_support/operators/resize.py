@@ -261,10 +261,11 @@ def resize(
     elif mode == "linear" and not antialias:
         y = _restored(_linear(real(x), resized), x.dtype)
     else:
-        kernel = (tent, 1) if mode == "linear" else (functools.partial(cubic, a=cubic_coeff_a), 2)
+        kernel: Callable[[Expr], Expr] = tent if mode == "linear" else lambda d: cubic(d, cubic_coeff_a)
+        radius = 1 if mode == "linear" else 2
         y = real(x)
         for a, axis in resized.items():
-            y = _filtered(y, a, axis, *kernel, bool(antialias), bool(exclude_outside))
+            y = _filtered(y, a, axis, kernel, radius, bool(antialias), bool(exclude_outside))
         y = _restored(y, x.dtype)
     return _extrapolated(y, resized, extrapolation_value) if transform == "tf_crop_and_resize" else y
 
