@@ -130,7 +130,8 @@ class Analysis:
             try:
                 pending.extendleft(reversed(self._lower_one(current)))
             except ModelError:
-                if self._guessed.isdisjoint(current.reads):
+                # Stand-ins are at least 2, so they may not fit where a run's 0 or 1 does.
+                if not self._host.asked and self._guessed.isdisjoint(current.reads):
                     raise
                 self._pass_over(current)
             except UnsupportedError as error:

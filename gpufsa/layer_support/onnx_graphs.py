@@ -140,7 +140,12 @@ def function_body(layer: Layer, inputs: Sequence[Any]) -> list[Layer]:
         )
     if not body:
         raise ModelError("ONNX's definition of it rejects these inputs and attributes")
-    function = ir.serde.deserialize_function(onnx.FunctionProto.FromString(body))
+    proto = onnx.FunctionProto.FromString(body)
+    # A body declares every optional output, but may compute only those that the layer asks for.
+    computed = {*proto.input, *(name for node in proto.node for name in node.output)}
+    for name in [name for name in proto.output if name not in computed]:
+        proto.node.append(onnx.helper.make_node("Identity", proto.input[:1], [name]))
+    function = ir.serde.deserialize_function(proto)
     # The bodies of preview operators use the default domain without importing it.
     converter = Converter({"": onnx.defs.onnx_opset_version(), **function.opset_imports}, parent=layer)
     defaults = {
