@@ -106,7 +106,9 @@ def disagreements(outcomes, listed, names, onnx_version, target):
     """
     same_tests = onnx_version.startswith(listed["onnx"] + ".")
     same_rounding = same_tests and target.driver.startswith(listed["driver"])
-    patterns = {p: kind for kind in ("refused", "inexact") for g in listed.get(kind, ()) for p in g["tests"]}
+    patterns = {
+        p: kind for kind in ("refused", "inexact", "broken") for g in listed.get(kind, ()) for p in g["tests"]
+    }
     expected = {name: kind for p, kind in patterns.items() for name in fnmatch.filter(names, p)}
     found = [
         f"{p}: listed, but no such test" for p in patterns if same_tests and not fnmatch.filter(names, p)

@@ -40,7 +40,10 @@ def softmax(x: Tensor, axis: int) -> Tensor:
 
 def log_softmax(x: Tensor, axis: int) -> Tensor:
     shifted = widened(x) - reduced("max", widened(x), [axis])
-    return astype(shifted - log(reduced("sum", exp(shifted), [axis])), x.dtype)
+    # The 1 that a maximum adds to the sum is left to log1p, or it would swallow small terms.
+    smaller = reduced("sum", pointwise(lambda v: expr.where(equal(v, 0), 0, exp(v)), shifted), [axis])
+    maxima = reduced("sum", astype(equal(shifted, 0), shifted.dtype), [axis])
+    return astype(shifted - Tensor.apply("log1p", smaller + (maxima - 1)), x.dtype)
 
 
 def hardmax(x: Tensor, axis: int) -> Tensor:

@@ -28,6 +28,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return Contraction((*batch, *rows, *columns), [depth], factors)
 
 
+def _transposed(x: Tensor) -> Tensor:
+    return permuted(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
+
+
 @operator("Gemm", since=7, types=NUMBERS)
 def gemm(
     a: Tensor,
@@ -40,8 +44,9 @@ def gemm(
     transB: int = 0,
     context: Context | None = None,
 ) -> Tensor:
-    require(a.rank == b.rank == 2, f"it needs matrices, not {a.info} and {b.info}")
-    y = matmul(permuted(a, (1, 0)) if transA else a, permuted(b, (1, 0)) if transB else b)
+    any_rank = context is None or context.since(29)
+    require(b.rank == 2 and (a.rank == 2 or any_rank), f"it needs matrices, not {a.info} and {b.info}")
+    y = matmul(_transposed(a) if transA and a.rank > 1 else a, _transposed(b) if transB else b)
     if y.dtype.is_integer and (alpha % 1 or beta % 1):
         # The product is exact. It is scaled as floats, and the sum is truncated once.
         y = astype(y, DataType.F64 if context and context.target.fp64 else DataType.F32)

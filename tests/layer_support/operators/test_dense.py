@@ -105,6 +105,31 @@ def test_long_transforms(length):
     assert_close(back, np.pad(x, [(0, 0), (0, 3), (0, 0)]), atol=1e-4)
 
 
+def test_losses_keep_small_probabilities():
+    model = Model()
+    scores = model.input(np.float32([[0, -20, -20], [3, 3, -np.inf]]))
+    model.add("LogSoftmax", scores)
+    model.add("SoftmaxCrossEntropyLoss", scores, model.input(ints(0, 1)), reduction="none")
+    tiny, half = 2 * np.exp(-20), np.log(2)
+    wanted = [np.float32([[-tiny, -20, -20], [-half, -half, -np.inf]]), np.float32([tiny, half])]
+    assert_close(model.session().run(None, model.feeds), wanted, atol=0)
+
+
+def test_gemm_29_takes_any_rank():
+    model, a, b = Model(29), floats(2, 5, 3), floats(4, 5)
+    model.add("Gemm", model.input(a), b, floats(4), transA=1, transB=1)
+    assert_close(model.session().run(None, model.feeds), [a.swapaxes(1, 2) @ b.T + floats(4)])
+
+
+def test_fed_sizes_may_be_zero_or_one():
+    model = Model()
+    x = model.input(floats(0, 3))
+    model.add("Reshape", x, model.input(ints(3, 0)), allowzero=1)
+    model.add("Split", x, model.input(ints(0, 0)), outputs=2)
+    model.add("Reshape", model.input(floats(3)), model.input(ints(1, 3)))
+    assert [y.shape for y in model.session().run(None, model.feeds)] == [(3, 0), (0, 3), (0, 3), (1, 3)]
+
+
 def test_mel_filters_and_circular_caches():
     model = Model(24)
     model.add("MelWeightMatrix", *ints(20, 256, 16000), model.input(np.float32(60)), np.float32(7600))
