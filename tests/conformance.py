@@ -26,6 +26,8 @@ from gpufsa.opencl.discovery import open_device
 
 LIST = Path(__file__).with_suffix(".toml")
 LIST_VERSION = 1
+# A random test is inexact, except by luck.
+LISTED_KINDS = ("refused", "inexact", "random", "broken")
 # PoCL pays once for each program, and again for each kernel by the size of its program.
 KERNELS_PER_PROGRAM = 48
 
@@ -106,16 +108,16 @@ def disagreements(outcomes, listed, names, onnx_version, target):
     """
     same_tests = onnx_version.startswith(listed["onnx"] + ".")
     same_rounding = same_tests and target.driver.startswith(listed["driver"])
-    patterns = {
-        p: kind for kind in ("refused", "inexact", "broken") for g in listed.get(kind, ()) for p in g["tests"]
-    }
+    patterns = {p: kind for kind in LISTED_KINDS for g in listed.get(kind, ()) for p in g["tests"]}
     expected = {name: kind for p, kind in patterns.items() for name in fnmatch.filter(names, p)}
     found = [
         f"{p}: listed, but no such test" for p in patterns if same_tests and not fnmatch.filter(names, p)
     ]
     for name, (kind, message) in outcomes.items():
         wanted = expected.get(name, "passed")
-        if kind == "passed":
+        if wanted == "random" and kind in ("passed", "inexact"):
+            excused = True
+        elif kind == "passed":
             excused = not (same_rounding if wanted == "inexact" else same_tests)
         else:
             excused = kind == "refused" and (not same_tests or ("float64" in message and not target.fp64))
