@@ -1,5 +1,6 @@
 """The `gpufsa` command."""
 
+import atexit
 import gc
 import io
 import sys
@@ -51,9 +52,10 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model's names need not be in the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # A large model is millions of small objects that stay alive. At the default threshold,
-    # searching them for garbage takes an eighth of the time.
+    # A large model is millions of small objects that stay alive. Searching them for garbage,
+    # at the default threshold and again on exit, takes a fifth of the time.
     gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: terminal.warn(str(message))

@@ -41,6 +41,6 @@ def test_examples_run(command, page):
 
 def test_the_readme_lists_every_page():
     listed = set(
-        re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
+        re.findall(r"^\| \[.*?\]\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text("utf-8"), re.MULTILINE)
     )
     assert listed == {path.name for path in (ROOT / "docs").glob("*.md")}
