@@ -1,6 +1,6 @@
 """Processor time to load a long model and run it once, which should grow linearly with its nodes.
 
-    python -m benchmarks.load_time 2000 20000
+python -m benchmarks.load_time 2000 20000
 """
 
 import sys

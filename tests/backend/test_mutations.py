@@ -17,7 +17,8 @@ NUMBERS = [0, 1, -1, 2, 3, -2, 5, 100, -100, 2**31, 2**40, 2**63 - 1, -(2**63)]
 
 def damaged_bytes(proto, rng):
     data = bytearray(proto.SerializeToString())
-    weights = {data.find(t.raw_data) + i for t in proto.graph.initializer for i in range(8, len(t.raw_data))}
+    spans = [(data.find(t.raw_data), len(t.raw_data)) for t in proto.graph.initializer]
+    weights = {i for start, length in spans for i in range(start + 8, start + length)}
     for position in rng.sample([i for i in range(len(data)) if i not in weights], rng.randint(1, 2)):
         data[position] = rng.choice([rng.randrange(256), data[position] ^ 1 << rng.randrange(8)])
     return bytes(data)

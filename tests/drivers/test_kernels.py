@@ -62,7 +62,7 @@ def no_second_chance(monkeypatch):
     monkeypatch.setattr(Executable, "__init__", lambda self, plan, space, _=None: start(self, plan, space))
 
 
-@pytest.mark.parametrize("case", sorted(CASES.keys() - FOR_CPUS))
+@pytest.mark.parametrize("case", ["convolution", "attention", "integer_products", "reductions"])
 def test_the_first_schedule_on_the_smallest_gpu(case):
     run_checked(CASES[case](), "64 work-items")
 

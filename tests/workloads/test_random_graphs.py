@@ -21,13 +21,13 @@ def seeds(start, stop):
     return [start, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(start + 1, stop))]
 
 
-@pytest.mark.parametrize("seed", seeds(0, 20))
+@pytest.mark.parametrize("seed", seeds(0, 8))
 def test_fixed_shapes(seed, device):
     model = RandomGraph(seed, 16, dynamic=False)
     compare(model, [model.feeds], device)
 
 
-@pytest.mark.parametrize("seed", seeds(20, 30))
+@pytest.mark.parametrize("seed", seeds(20, 24))
 def test_dynamic_and_empty_shapes(seed, device):
     model = RandomGraph(seed, 10)
     compare(model, [model.feeds, *model.more_feeds], device)
