@@ -63,8 +63,8 @@ class Queue:
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
         buffer = cl.Buffer(self.device.context, flags, self._checked(nbytes))
-        access = cl.map_flags.READ | cl.map_flags.WRITE
-        mapped, _ = cl.enqueue_map_buffer(self.cl, buffer, access, 0, (buffer.size,), np.uint8)
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        mapped = cl.enqueue_map_buffer(self.cl, buffer, access, 0, (buffer.size,), np.dtype("u1"))[0]
         return mapped[:nbytes].view(dtype).reshape(shape)
 
     def write(self, buffer: Any, array: Any) -> None:

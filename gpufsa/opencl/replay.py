@@ -45,7 +45,7 @@ def replayer(queue: Queue, launches: Sequence[Launch]) -> Callable[[], None] | N
 
     def replay(_alive: Any = (table, queue, launches)) -> None:
         if status := loop(*arguments):
-            cause = cl.status_code.to_string(status, "error %d")
+            cause = cl.status_code.to_string(status, "error %d")  # type: ignore[operator]
             raise DeviceError(f"{queue.device.target.name} failed to launch a kernel: {cause}.")
 
     return replay

@@ -52,7 +52,7 @@ class AttentionOperands(Operands):
 
 def _multiplying(e: Expr) -> Expr:
     divides = e.op == "div" and e.dtype.is_float and e.args[1].op == "const"
-    return e.args[0] * (1 / e.args[1]) if divides and 1e-9 < abs(e.args[1].value) < 1e9 else e  # type: ignore[no-any-return]
+    return e.args[0] * (1 / e.args[1]) if divides and 1e-9 < abs(e.args[1].value) < 1e9 else e
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from gpufsa.workloads.builder import Builder
 from gpufsa.workloads.codegen.writer import Kernel
 from gpufsa.workloads.groups import Group
 from gpufsa.workloads.kinds.integer_product import ByteOperands
-from gpufsa.workloads.kinds.product_cpu import _taps
+from gpufsa.workloads.kinds.product_cpu import packed_taps
 
 # Two vectors of eight sums. With six rows, that is all that sixteen registers hold.
 PANEL = 16
@@ -62,7 +62,7 @@ def build(group: Group, builder: Builder) -> list[Kernel]:
         weights=operands.weights(PANEL, 2, _pairs, "pairs"),
         zero_of_column=zero_of_column,
         tile=tile,
-        taps=_taps(operands),
+        taps=packed_taps(operands),
         spacing=builder.spacing,
         row_blocks=row_blocks,
         column_blocks=column_blocks,

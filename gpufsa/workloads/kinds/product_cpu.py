@@ -31,11 +31,11 @@ def _up(size: int, step: int) -> int:
     return -(-size // step)
 
 
-def _taps(operands: Operands) -> int:
+def packed_taps(operands: Operands) -> int:
     """A short innermost run of the depth, such as a row of a first layer's filter, is packed in one go."""
-    *outer, last = operands.product.k or [None]
-    short = outer and last and isinstance(last.extent, int) and last.extent <= 12
-    return hint(last.extent) if short and last and operands.run_length("a", "k", 16) == 1 else 1
+    k = operands.product.k
+    short = len(k) > 1 and isinstance(k[-1].extent, int) and k[-1].extent <= 12
+    return hint(k[-1].extent) if short and operands.run_length("a", "k", 16) == 1 else 1
 
 
 def schedules(operands: Operands, builder: Builder) -> list[CpuSchedule]:
@@ -52,7 +52,7 @@ def schedules(operands: Operands, builder: Builder) -> list[CpuSchedule]:
         return _up(m, rows) * _up(n, vectors * width) * cycles
 
     tiles = [(r, v) for v in (1, 2, 3, 4) for r in range(1, 13) if (r + 1) * v + 1 <= registers]
-    found, step = [], _taps(operands) if _taps(operands) > 1 else width
+    found, step = [], packed_taps(operands) if packed_taps(operands) > 1 else width
     for rows, vectors in sorted(tiles, key=cost)[:3]:
         for limit in (256, 128):
             all_rows, all_columns = _up(m, rows), _up(n, vectors * width)
@@ -104,7 +104,7 @@ def build(operands: Operands, builder: Builder, tile: CpuSchedule) -> Kernel:
         weights=operands.packed(panel, 1, panels, f"panels of {panel}") if operands.constant_b else None,
         tile=tile,
         W=width,
-        taps=_taps(operands),
+        taps=packed_taps(operands),
         spacing=builder.spacing,
         row_blocks=row_blocks,
         column_blocks=column_blocks,
