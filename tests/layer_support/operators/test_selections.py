@@ -77,3 +77,12 @@ def test_unique_of_wide_tiny_and_empty_tensors():
     model.add("Unique", model.input(floats(0, 2)), outputs=4, sorted=0)
     model.add("Unique", [3, 1, 3], outputs=4)
     model.check(oracle="reference", rtol=0, atol=0)
+
+
+def test_any_byte_but_zero_is_true():
+    model, raw = Model(), np.uint8([255, 0, 2, 1, 0, 128, 0, 255] * 2)
+    mask = model.input(raw.view(bool))
+    model.add("Compress", np.arange(16), mask)
+    model.add("Not", mask)
+    model.add("Cast", mask, to=1)
+    assert_close(model.session().run(None, model.feeds), [np.flatnonzero(raw), raw == 0, np.float32(raw > 0)])
