@@ -44,3 +44,10 @@ def test_bit_cast_keeps_the_bits():
     model.add("BitCast", model.input(VALUES), to=TensorProto.INT32)
     model.add("BitCast", model.input(halves), to=TensorProto.UINT16)
     assert_close(model.session().run(None, model.feeds), [VALUES.view(np.int32), halves.view(np.uint16)])
+
+
+def test_floats_truncate_to_narrow_integers_or_become_zero():
+    model = Model(25)
+    model.add("Cast", model.input(np.float32([-9, -8.5, -1.7, 7.9, 8, np.nan])), to=TensorProto.INT4)
+    (y,) = model.session().run(None, model.feeds)
+    assert y.astype(int).tolist() == [0, -8, -1, 7, 0, 0]
