@@ -19,8 +19,9 @@ INTRODUCTION = """\
 [Conformance](conformance.md) has the test results, and the choices made where implementations differ.
 
 - **From** is the first opset that a row serves. It lasts until the operator's next row.
-- **Types** are those of the first input. Floats are float16, bfloat16, float32, the 8-, 6- and 4-bit floats, and
-  float64 where the device has it. Integers are signed and unsigned, of 2 to 64 bits. Any is floats, integers and bool.
+- **Types** are those of the first input. Floats are float16, bfloat16, float32, the 8-, 6- and 4-bit
+  floats, and float64 where the device has it. Integers are signed and unsigned, of 2 to 64 bits. Any is
+  floats, integers and bool.
 - **Attributes** that are not listed are refused.
 - **Host inputs** decide shapes, so the plan reads them. Older opsets give some of them as attributes.
 """

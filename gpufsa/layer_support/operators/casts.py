@@ -11,7 +11,7 @@ from gpufsa.core.sizes import require
 from gpufsa.core.tensor import Tensor, pointwise
 from gpufsa.core.types import DataType
 from gpufsa.layer_support.registry import operator
-from gpufsa.layer_support.tools import astype, maximum, minimum, one_of
+from gpufsa.layer_support.tools import maximum, minimum, one_of
 
 
 def _numeric(code: int) -> DataType:

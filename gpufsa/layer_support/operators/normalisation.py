@@ -20,7 +20,6 @@ from gpufsa.layer_support.tools import (
     axis_of,
     equal,
     exp,
-    log,
     mean,
     one_of,
     power,
