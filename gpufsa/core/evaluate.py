@@ -121,7 +121,8 @@ def evaluate(tensor: Tensor, known: Mapping[Any, Any] | None = None) -> Any:
             readers[source] -= 1
             if not readers[source]:
                 del data[source]
-    return data[tensor].astype(tensor.dtype.numpy, copy=False)
+    with np.errstate(all="ignore"):  # Overflow gives infinity, as it does on the device.
+        return data[tensor].astype(tensor.dtype.numpy, copy=False)
 
 
 def _evaluate_map(tensor: Map, known: Mapping[Any, Any], data: Mapping[Tensor, Any]) -> Any:

@@ -402,7 +402,7 @@ def ceil_div(a: Size, b: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)
 
 
 # Division builds on polynomials, and their // and % operators lead back to it.

@@ -90,5 +90,5 @@ def test_200_models_opened_and_closed():
             marks.append((resident_bytes(), len(gc.get_objects())))
     print("resident bytes, objects:", marks)
     (host, objects), (host_later, objects_later) = marks
-    # Each model has 1 MB of weights, on the host and on the device.
-    assert host_later < host + (16 << 20) and objects_later < objects + 500
+    # Keeping one copy of each model's weights would add 160 MB. The allocator wanders by about 30.
+    assert host_later < host + (48 << 20) and objects_later < objects + 500
