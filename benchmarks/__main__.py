@@ -17,7 +17,7 @@ GPU_MODELS = ("resnet50", "mobilenet_v2", "vit_b_16", "minilm")
 # No tile or cost rule was chosen with this one in view.
 UNTUNED = "convnext_tiny"
 ZOO_MODELS = ("resnet50", "mobilenetv2", "vit-base", "minilm")
-EXTRAS = ("tuned", "compile", "tinygrad", "scaling", "provider", "quantised", "startup")
+EXTRAS = ("tuned", "compiled", "tinygrad", "scaling", "provider", "quantised", "startup")
 
 
 def main() -> int:
@@ -27,6 +27,7 @@ def main() -> int:
     parser.add_argument("--precisions", nargs="+", default=list(results.TOLERANCES))
     parser.add_argument("--extras", nargs="*", choices=EXTRAS, default=list(EXTRAS), help="default: all")
     parser.add_argument("--work", type=Path, help="keep the exported models in this folder")
+    parser.add_argument("--patience", type=float, default=900, help="seconds before a GPU job is given up")
     parser.add_argument("--json", type=Path, help="also write the measurements here")
     parser.add_argument("--chart", type=Path, help="also draw the ratios into this image")
     options = parser.parse_args()
@@ -46,7 +47,7 @@ def main() -> int:
             from benchmarks import gpu
 
             models = options.models or [*GPU_MODELS, UNTUNED]
-            rows = gpu.measure(models, options.precisions, options.extras, folder)
+            rows = gpu.measure(models, options.precisions, options.extras, folder, options.patience)
             first = [folder / f"{models[0]}.onnx", folder / f"{models[0]}-1.npz"]
         seconds = startup.first_answer(*first, kind) if "startup" in options.extras else {}
     from gpufsa.opencl.discovery import open_device

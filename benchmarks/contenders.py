@@ -1,5 +1,6 @@
 """Each runtime, prepared for one model: a function that runs it once, and its output."""
 
+import copy
 import os
 import tempfile
 from collections.abc import Callable
@@ -59,14 +60,14 @@ def memory_mb(session: Any) -> dict[str, float]:
 def cuda_graph(
     model: Any, feeds: Feeds, precision: str, channels_last: bool = False, compiled: bool = False
 ) -> Prepared:
-    """PyTorch with cuDNN's autotuning, replayed as a CUDA graph. It converts the model in place."""
+    """PyTorch with cuDNN's autotuning, replayed as a CUDA graph."""
     import torch
 
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
     dtype = torch.float16 if precision == "fp16" else torch.float32
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    model = model.to("cuda", dtype, memory_format=layout)
+    model = copy.deepcopy(model).to("cuda", dtype, memory_format=layout)
     inputs = [torch.from_numpy(data).cuda() for data in feeds.values()]
     inputs = [x.to(dtype, memory_format=layout) if x.is_floating_point() else x for x in inputs]
     if compiled:

@@ -4,11 +4,14 @@ Every job is a process, so that they can compile at the same time. Nothing is ti
 all have compiled, and then one job at a time has the machine.
 """
 
+import contextlib
+import json
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
-import traceback
+import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -79,8 +82,8 @@ def pytorch(case: Case) -> Iterator[Entry]:
     from benchmarks.architectures import load
 
     convolutional = case.model not in ("minilm", "vit_b_16")
+    model = load(case.model, case.folder).cuda()
     for precision in case.precision.split():
-        model = load(case.model, case.folder).cuda()
         for batch in BATCHES:
             row = case.row(batch, "pytorch") | {"precision": precision}
             # cuDNN tunes as it prepares, so that too waits for a quiet GPU. The faster layout counts.
@@ -143,53 +146,65 @@ def _export(name: str, folder: Path) -> None:
         np.save(folder / f"{name}-{batch}.npy", output.cpu().numpy())
 
 
-def _work(job: Callable[[Case], Iterator[Entry]], case: Case, barrier: Any, turn: Any, results: Any) -> None:
-    rows, entries, timed = [], [], []
+def _timed(entries: Sequence[Entry], folder: Path) -> list[Any]:
+    prepared = [ready() if callable(ready) else ready for _, ready in entries]
+    rounds = [[median_ms(run) for run, _ in prepared] for _ in range(ROUNDS)]
+    rows = []
+    for (row, _), (_, output), times in zip(entries, prepared, zip(*rounds, strict=True), strict=True):
+        error = relative_error(output, np.load(folder / f"{row['model']}-{row['batch']}.npy"))
+        rows.append(row | {"ms": statistics.median(times), "error": error})
+    return rows
+
+
+def _work(job: Callable[[Case], Iterator[Entry]], case: Case, pipe: Any) -> None:
     warnings.simplefilter("ignore")
-    try:
-        entries.extend(job(case))
-    except Exception:
-        traceback.print_exc()
-        rows.append({"failed": f"{job.__name__} {case.model} {case.precision}"})
-    barrier.wait()
-    with turn:
-        for row, ready in entries:
-            try:
-                run, output = ready() if callable(ready) else ready
-                error = relative_error(output, np.load(case.folder / f"{row['model']}-{row['batch']}.npy"))
-                rows.append(row | {"times": [median_ms(run)], "error": error})
-                timed.append((rows[-1], run))
-            except Exception:
-                traceback.print_exc()
-                rows.append({"failed": str(row)})
-        for row, run in timed * (ROUNDS - 1):
-            row["times"].append(median_ms(run))
-        for row, _ in timed:
-            row["ms"] = statistics.median(row.pop("times"))
-    results.put(rows)
-    # Tearing a context down would disturb whoever is being timed.
-    barrier.wait()
+    entries = list(job(case))
+    pipe.send("ready")
+    pipe.recv()
+    pipe.send(_timed(entries, case.folder))
+    # Tearing a context down would disturb whoever is timed next.
+    pipe.recv()
+
+
+def _answer(pipe: Any, worker: Any, seconds: float) -> Any:
+    """A worker's next message. None if it has failed, or takes too long and is stopped."""
+    with contextlib.suppress(EOFError):
+        if pipe.poll(max(seconds, 0)):
+            return pipe.recv()
+    worker.kill()
+    return None
 
 
 def measure(
-    models: Sequence[str], precisions: Sequence[str], extras: Sequence[str], folder: Path
+    models: Sequence[str], precisions: Sequence[str], extras: Sequence[str], folder: Path, patience: float
 ) -> list[Any]:
+    """`patience` is the seconds that the jobs may take to get ready, and each to be timed."""
     context = multiprocessing.get_context("spawn")
     with context.Pool(len(models)) as pool:
         pool.starmap(_export, [(name, folder) for name in models if not (folder / f"{name}-32.npy").exists()])
     wanted = [(ours, name, precision) for name in models for precision in precisions]
     wanted += [(pytorch, name, " ".join(precisions)) for name in models]
-    wanted += [(tuned, name, "fp32") for name in models[:4] if "tuned" in extras]
-    wanted += [(compiled, name, "fp16") for name in models[:4] if "compile" in extras]
-    wanted += [(job, models[0], "fp32") for job in (tinygrad, quantised) if job.__name__ in extras]
-    shared = context.Barrier(len(wanted)), context.Lock(), context.Queue()
-    workers = [
-        context.Process(target=_work, args=(job, Case(name, precision, folder, extras), *shared))
-        for job, name, precision in wanted
-    ]
-    for worker in workers:
+    # These take minutes a model, so they get the first.
+    for job, precision in ((tinygrad, "fp32"), (quantised, "fp32"), (compiled, "fp16"), (tuned, "fp32")):
+        wanted += [(job, models[0], precision)] if job.__name__ in extras else []
+    workers = {}
+    for job, name, precision in wanted:
+        pipe, theirs = context.Pipe()
+        worker = context.Process(target=_work, args=(job, Case(name, precision, folder, extras), theirs))
         worker.start()
-    rows = [row for _ in workers for row in shared[2].get(timeout=1800)]
-    for worker in workers:
-        worker.join()
+        theirs.close()
+        workers[f"{job.__name__} {name} {precision}"] = pipe, worker
+    rows, deadline = [], time.monotonic() + patience
+    try:
+        ready = {name for name in workers if _answer(*workers[name], deadline - time.monotonic())}
+        for name, (pipe, worker) in workers.items():
+            if name in ready:
+                pipe.send("go")
+            measured = (name in ready and _answer(pipe, worker, patience)) or [{"failed": name}]
+            print(json.dumps(measured), file=sys.stderr, flush=True)
+            rows += measured
+    finally:
+        for _, worker in workers.values():
+            worker.kill()
+            worker.join()
     return rows

@@ -81,6 +81,8 @@ def test_a_constant_is_a_copy():
 
 def test_enqueue_does_not_wait():
     workload = adding(floats(5))
+    if "NVIDIA" in workload.queue.device.vendor:
+        pytest.skip("on NVIDIA's driver a process that has run this user-event gate does not exit")
     x = pyopencl.array.to_device(workload.queue, floats(3, 5))
     workload.run(x)
     # Nothing on the queue can run until the gate opens.
