@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -192,6 +193,7 @@ def _layers(graph: Graph, analysis: Analysis, plan: Plan) -> list[LayerReport]:
     returned = set(graph.outputs)
     producers = {value: position for position, layer in enumerate(graph.layers) for value in layer.outputs}
 
+    @functools.cache
     def described(value: Value) -> str:
         if isinstance(tensor := analysis.lowering[value], Tensor):
             return tensor_type(tensor.dtype, tensor.shape)
