@@ -15,7 +15,7 @@ VERSION = 1
 
 
 class Tuning:
-    """A chooser that picks stored winners. Work with none, or with one no longer offered, gets the default."""
+    """A chooser that picks stored winners. Where none is stored or on offer, it picks the default."""
 
     def __init__(self, target: Target) -> None:
         self._identity = {"device": target.name, "driver": target.driver, "units": target.compute_units}
