@@ -18,7 +18,7 @@ from gpufsa.opencl.queue import Launch, Queue
 
 @functools.cache
 def _library() -> Callable[..., int] | None:
-    """The loop of replay.c, bound to the OpenCL library that pyopencl uses. Without a C compiler there is none."""
+    """The loop of replay.c, if it was built, bound to the OpenCL library that pyopencl uses."""
     built = importlib.util.find_spec("gpufsa.opencl._replay")
     if built is None or os.name != "posix":
         return None
