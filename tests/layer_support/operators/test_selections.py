@@ -69,19 +69,20 @@ def test_unique(device, options):
     model.check(rows(700), rows(5), device=device)
 
 
-def test_unique_of_wide_tiny_and_empty_tensors():
+def test_unique_of_wide_and_constant_tensors():
     model = Model()
     model.add("Unique", model.input(np.array([2**40 + 1, -(2**40), 2**40, 2**40 + 1, -(2**41)])), outputs=4)
     model.add("Unique", model.input(np.float64([1 + 1e-12, np.nan, 1, np.nan])))
-    model.add("Unique", model.input(floats(0, 2)), outputs=4, sorted=0)
     model.add("Unique", [3, 1, 3], outputs=4)
     model.check(oracle="reference", rtol=0, atol=0)
 
 
-def test_unique_of_a_scalar():
+def test_unique_of_a_scalar_and_of_nothing():
     model = Model()
     model.add("Unique", model.input(np.uint8(7)), outputs=4, sorted=0)
-    assert_close(model.session().run(None, model.feeds), [np.uint8([7]), *np.int64([[0], [0], [1]])])
+    model.add("Unique", model.input(floats(0, 2)), outputs=4, sorted=0)
+    expected = [np.uint8([7]), *np.int64([[0], [0], [1]]), floats(0), *np.zeros((3, 0), np.int64)]
+    assert_close(model.session().run(None, model.feeds), expected)
 
 
 def test_any_byte_but_zero_is_true():
