@@ -35,7 +35,8 @@ def attach(model: ir.Model, path: Path | None) -> None:
             for key, attribute in list(node.attributes.items()):
                 if attribute.type is ir.AttributeType.TENSOR and not attribute.is_ref():
                     tensor = checked(attribute.value, attribute.value.name or node.name or key)
-                    node.attributes[key] = ir.AttrTensor(key, tensor)
+                    if tensor is not attribute.value:
+                        node.attributes[key] = ir.AttrTensor(key, tensor)
 
 
 def _graphs(graph: ir.Graph) -> Iterator[ir.Graph]:

@@ -1,5 +1,6 @@
 """gpufsa support"""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -29,6 +30,7 @@ def support(
 
     Compiles nothing. Exits with status 1 if a layer is unsupported.
     """
+    gc.set_threshold(0)  # It ends with the report, and all that it makes lives until then.
     if inputs:
         path, feeds = options.model_and_feeds(model, inputs, shape)
         shapes = {name: data.shape for name, data in feeds.items() if hasattr(data, "shape")}

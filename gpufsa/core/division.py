@@ -23,6 +23,7 @@ from gpufsa.core.sizes import (
     Size,
     Undetermined,
     atom_of,
+    below,
     bounds,
     by_varying,
     least,
@@ -127,8 +128,8 @@ def _split(x: Size, d: Size) -> tuple[Size, Size]:
     return quotient, x - quotient * d
 
 
-def _below(x: Size, limit: Size) -> bool:
-    return non_negative(x) and non_negative(limit - 1 - x)
+def _within(x: Size, limit: Size) -> bool:
+    return non_negative(x) and below(x, limit)
 
 
 def _factor(x: Size, d: Size) -> tuple[Size, Size, Size, Size] | None:
@@ -140,7 +141,7 @@ def _factor(x: Size, d: Size) -> tuple[Size, Size, Size, Size] | None:
         rest = exact_quotient(d, g)
         if rest is not None and not same(rest, 1) and non_negative(g):
             a, b = _split(x, g)
-            if _below(b, g):
+            if _within(b, g):
                 return g, a, b, rest
     return None
 
@@ -163,10 +164,12 @@ def floordiv(x: Size, d: Size) -> Size:
     """x // d. A divisor that varies inside a kernel must be positive."""
     if not _positive(d):
         return floordiv(-x, -d)
+    if same(d, 1):
+        return rejoin(x)
     if isinstance(d, Index) and d.varying:
         return _call("//", x, d)
     quotient, x = _split(rejoin(x), d)
-    if same(x, 0) or _below(x, d):
+    if same(x, 0) or _within(x, d):
         return quotient
     if factored := _factor(x, d):
         return quotient + floordiv(factored[1], factored[3])
@@ -183,7 +186,7 @@ def mod(x: Size, d: Size) -> Size:
     if isinstance(d, Index) and d.varying:
         return _call("%", x, d)
     x = _split(rejoin(x), d)[1]
-    if same(x, 0) or _below(x, d):
+    if same(x, 0) or _within(x, d):
         return x
     if factored := _factor(x, d):
         g, a, b, rest = factored

@@ -79,16 +79,21 @@ class Expr(Arithmetic):
     (attr: the tensor), index, test, cast, bitcast, where, select, reduce, check and named.
     """
 
-    __slots__ = ("__weakref__", "args", "attr", "dtype", "free", "op", "scope")
-    varying = True
+    __slots__ = ("__weakref__", "args", "attr", "dtype", "free", "op", "scope", "tensors")
+    varying = from_data = True
 
     def __init__(self, op: str, dtype: DataType, args: tuple[Any, ...], attr: Any) -> None:
         self.op, self.dtype, self.args, self.attr = op, dtype, args, attr
-        nodes = [a for a in args if not isinstance(a, int)]
-        self.free: frozenset[Atom] = NOTHING.union(*(a.free for a in nodes))
-        self.scope: Scope | None = next((a.scope for a in nodes if a.scope), None)
-        if op == "reduce":
-            self.free -= frozenset(attr[1])
+        free, tensors, scope = NOTHING, frozenset([attr]) if op == "load" else NOTHING, None
+        for a in args:
+            if not isinstance(a, int):
+                free = free | a.free if free else a.free
+                tensors = tensors | a.tensors if tensors else a.tensors
+                scope = scope or a.scope
+        self.free: frozenset[Atom] = free - frozenset(attr[1]) if op == "reduce" else free
+        # Every tensor that it loads.
+        self.tensors: frozenset[Any] = tensors
+        self.scope: Scope | None = scope
 
     @staticmethod
     def apply(op: str, *operands: Any) -> Any:

@@ -11,13 +11,15 @@ from gpufsa.core.sizes import Atom, Index, Size, atom_of, polynomial
 Node = TypeVar("Node", bound="Expr | Size")
 
 
-def walk(*roots: Any) -> Iterator[Expr]:
-    """Every expression under some expressions or indices, once each, users first."""
+def walk(*roots: Any, reading: Any = None) -> Iterator[Expr]:
+    """Every expression under some expressions or indices, or those `reading` a tensor; users first."""
     seen: set[int] = set()
     stack = list(reversed(roots))
     while stack:
         item = stack.pop()
-        if isinstance(item, int) or id(item) in seen or not item.varying:
+        if isinstance(item, int) or not item.from_data or id(item) in seen:
+            continue
+        if reading is not None and reading not in item.tensors:
             continue
         seen.add(id(item))
         if isinstance(item, Expr):
@@ -29,23 +31,35 @@ def loads(*roots: Any) -> list[Expr]:
     return [e for e in walk(*roots) if e.op == "load"]
 
 
+def loads_of(tensor: Any, *roots: Any) -> list[Expr]:
+    return [e for e in walk(*roots, reading=tensor) if e.op == "load" and e.attr is tensor]
+
+
 class Rewriter:
     """Rebuilds nodes from the leaves up.
 
     `values` replaces variables and whole expressions. `change` sees every rebuilt
-    expression and returns it or another.
+    expression and returns it or another. With `reading`, what does not load that tensor is left alone.
     """
 
-    def __init__(self, values: Mapping[Any, Any], change: Callable[[Expr], Expr] | None = None) -> None:
+    def __init__(
+        self, values: Mapping[Any, Any], change: Callable[[Expr], Expr] | None = None, reading: Any = None
+    ) -> None:
+        self._reading = reading
         self._done = {id(key): (key, value) for key, value in values.items()}
         self._change = change
+        self._only_expressions = all(isinstance(key, Expr) for key in values)
         only_variables = change is None and all(isinstance(key, Atom) for key in values)
         self._variables = frozenset(values) if only_variables else None
 
     def __call__(self, item: Any) -> Any:
         if isinstance(item, int) or not item.varying:
             return item
-        if self._variables is not None and self._variables.isdisjoint(item.free):
+        if (
+            (self._variables is not None and self._variables.isdisjoint(item.free))
+            or (self._only_expressions and not item.from_data)
+            or (self._reading is not None and self._reading not in item.tensors)
+        ):
             return Index.of(item) if isinstance(item, Atom) else item
         if id(item) not in self._done:
             self._done[id(item)] = item, self._rebuild(item)

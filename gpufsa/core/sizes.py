@@ -59,6 +59,10 @@ class Atom:
         self.scope: Scope | None = next((a.scope for a in nodes if a.scope), None)
         # Varying atoms differ between work-items; the others are known on the host.
         self.varying: bool = any(a.varying for a in nodes)
+        # Whether there is an expression inside, as in an index that is read from a tensor.
+        self.from_data: bool = any(a.from_data for a in nodes)
+        # The tensors that those expressions load.
+        self.tensors: frozenset[Any] = NOTHING.union(*(a.tensors for a in nodes))
         # Its atoms written out as a tree: what evaluating it costs.
         self.cost: int = 1 + sum(atom.cost for a in args if isinstance(a, Index) for atom in a.atoms())
         self.least: int | None = None
@@ -114,19 +118,36 @@ class Computed(Atom):
 class Index:
     """A polynomial that is not a constant. Build it with the usual operators."""
 
-    __slots__ = ("__weakref__", "_bounds", "free", "scope", "terms", "varying")
+    __slots__ = (
+        "__weakref__",
+        "_bounds",
+        "_least",
+        "free",
+        "from_data",
+        "scope",
+        "tensors",
+        "terms",
+        "varying",
+    )
     __array_priority__ = 100
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
-        free, varying, scope = NOTHING, False, None
+        free, tensors, varying, from_data, scope = NOTHING, NOTHING, False, False, None
         for monomial, _ in terms:
             for atom in monomial:
-                free, varying, scope = free | atom.free, varying or atom.varying, scope or atom.scope
+                scope = scope or atom.scope
+                if atom.varying:
+                    free, varying = free | atom.free if free else atom.free, True
+                    if atom.from_data:
+                        tensors, from_data = tensors | atom.tensors, True
         self.free: frozenset[Atom] = free
         self.varying: bool = varying
+        self.from_data: bool = from_data
+        self.tensors: frozenset[Any] = tensors
         self.scope: Scope | None = scope
         self._bounds: Bounds | None = None
+        self._least: tuple[int | None] | None = None
 
     @staticmethod
     def of(atom: Atom) -> Index:
@@ -149,6 +170,9 @@ class Index:
             return self if other == 1 else other and _intern(tuple([(m, c * other) for m, c in self.terms]))
         if not isinstance(other, Index):
             return NotImplemented
+        if len(self.terms) == len(other.terms) == 1:
+            (m, c), (n, d) = self.terms[0], other.terms[0]
+            return _intern(((tuple(sorted(m + n, key=_by_serial)), c * d),))
         return polynomial(
             (tuple(sorted(m + n, key=_by_serial)) if n else m, c * d)
             for m, c in self.terms
@@ -162,9 +186,13 @@ class Index:
         return self * -1
 
     def __sub__(self, other: Any) -> Any:
+        if isinstance(other, Index):
+            return polynomial([*self.terms, *((m, -c) for m, c in other.terms)])
         return self + -other
 
     def __rsub__(self, other: Any) -> Any:
+        if isinstance(other, int):
+            return polynomial([((), other), *((m, -c) for m, c in self.terms)])
         return -self + other
 
     def __floordiv__(self, other: Size) -> Any:
@@ -246,9 +274,9 @@ def condition(op: str, size: Size) -> bool | Condition:
     """`size op 0`, as a bool wherever that can be proved."""
     if isinstance(size, int):
         return bool(TESTS[op](size, 0))
-    if non_negative(-size - 1):
+    if below(size, 0):
         return op == "!="
-    if non_negative(size if op == ">=" else size - 1):
+    if (low := least(size)) is not None and low >= (op != ">="):
         return op != "=="
     return Condition(op, size)
 
@@ -341,9 +369,15 @@ def least(size: Size) -> int | None:
     low = bounds(size)[0]
     if low is None or isinstance(low, int):
         return low
+    if low._least is None:
+        low._least = (_least_of(low),)
+    return low._least[0]
+
+
+def _least_of(size: Index) -> int | None:
     # Write each atom as its least value plus something non-negative, and multiply out.
     shifted: dict[Monomial, int] = {}
-    for monomial, coefficient in low.terms:
+    for monomial, coefficient in size.terms:
         if len(monomial) > 8 or any(atom.least is None for atom in monomial):
             return None
         for keep in itertools.product((False, True), repeat=len(monomial)):
@@ -358,6 +392,13 @@ def non_negative(size: Size) -> bool:
     """Whether the size is provably at least zero."""
     low = least(size)
     return low is not None and low >= 0
+
+
+def below(size: Size, limit: Size) -> bool:
+    """Whether the size is provably less than a limit that does not vary."""
+    high = bounds(size)[1]
+    low = None if high is None else least(limit - high)
+    return low is not None and low > 0
 
 
 def value_of(size: Size, values: Mapping[Any, Any]) -> Any:

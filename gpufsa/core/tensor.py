@@ -39,6 +39,8 @@ class Tensor(Arithmetic):
 
     def __init__(self, shape: Iterable[Size], dtype: DataType, sources: Iterable[Tensor] = ()):
         self.shape: Shape = tuple(map(_dimension, shape))
+        self.size: Size = product(self.shape)
+        self.empty = same(self.size, 0)
         self.dtype = dtype
         self.sources = tuple(sources)
         self.serial = next(_serials)
@@ -47,14 +49,6 @@ class Tensor(Arithmetic):
     @property
     def rank(self) -> int:
         return len(self.shape)
-
-    @property
-    def size(self) -> Size:
-        return product(self.shape)
-
-    @property
-    def empty(self) -> bool:
-        return any(same(n, 0) for n in self.shape)
 
     @property
     def static(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 from gpufsa.backend.loader import ModelSource, load
 from gpufsa.backend.partition import partition
+from gpufsa.core.collector import collector_paused
 from gpufsa.core.errors import InputError
 from gpufsa.core.graph import Graph, Layer, Value
 from gpufsa.core.host import is_on_host
@@ -83,6 +84,7 @@ class SupportReport(Report):
     groups: list[FusedGroup]
 
 
+@collector_paused()
 def support_report(
     model: ModelSource,
     device: Any = None,

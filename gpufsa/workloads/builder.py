@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from gpufsa.core.graph import Layer
 from gpufsa.core.target import Precision, Target
@@ -21,6 +21,8 @@ Chooser = Callable[[str, Sequence[object]], int]
 class Builder:
     """The device, layouts and options for one group's kernels."""
 
+    # Whether kernels are only described, so that their indices need not be worked out.
+    outline: ClassVar[bool] = False
     target: Target
     storage: Storage
     precision: Precision = "fp32"

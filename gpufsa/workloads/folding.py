@@ -14,7 +14,7 @@ from gpufsa.core import expr
 from gpufsa.core.division import Call
 from gpufsa.core.evaluate import evaluate
 from gpufsa.core.expr import Expr, Lifted
-from gpufsa.core.rewrite import loads, replace_loads, substitute, walk
+from gpufsa.core.rewrite import Rewriter, loads, replace_loads, substitute, walk
 from gpufsa.core.sizes import Atom, Index, Var, hint
 from gpufsa.core.tensor import SMALL, Constant, Map, Tensor, ancestors
 from gpufsa.workloads.groups import Group, extents, points
@@ -55,12 +55,16 @@ def with_literals(e: Expr) -> Expr:
             _literals[tensor] = expr.const(values[0], tensor.dtype) if uniform else None
         return load if (number := _literals[tensor]) is None else number
 
-    return replace_loads(e, literal)
+    return replace_loads(e, literal) if any(tensor.constant for tensor in e.tensors) else e
 
 
 def inlined(e: Expr, tensor: Map) -> Expr:
     """An expression that computes a map's elements where it loaded them."""
-    return replace_loads(e, lambda load: with_literals(tensor.at(load.args)) if load.attr is tensor else load)
+
+    def inline(item: Expr) -> Expr:
+        return with_literals(tensor.at(item.args)) if item.attr is tensor else item
+
+    return Rewriter({}, inline, reading=tensor)(e)
 
 
 def fold_scales(group: Group) -> None:

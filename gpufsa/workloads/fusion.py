@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 from gpufsa.core.division import divisions, flatten
 from gpufsa.core.expr import Expr
-from gpufsa.core.rewrite import Rewriter, loads, walk
-from gpufsa.core.sizes import Index, Size, by_varying, hint, same
+from gpufsa.core.rewrite import Rewriter, loads_of, walk
+from gpufsa.core.sizes import Index, Size, Var, by_varying, hint, same
 from gpufsa.core.target import Target
 from gpufsa.core.tensor import SMALL, Contraction, Decoded, Map, Result, Softmax, Tensor, ancestors
 from gpufsa.workloads.folding import inlined, with_literals
@@ -142,15 +142,15 @@ class Use:
 def too_large(use: Use) -> str | None:
     """1. A kernel has a limit on its arguments, and on the code worth compiling as one."""
     group = use.group
-    nodes = list(walk(*group.expressions))
-    copies = [e for e in nodes if e.op == "load" and e.attr is use.tensor]
+    copies = loads_of(use.tensor, *group.expressions)
     if any(sum(map(divisions, load.args)) > MAX_DIVISIONS for load in copies):
         return "its index would take too long to compute"
-    buffers = {e.attr for e in nodes if e.op == "load"} | set(use.tensor.sources)
+    buffers = use.tensor.body.tensors.union(*(e.tensors for e in group.expressions))
     if len(buffers) > use.facts.max_buffers:
         return "the kernel would need more arguments than the device allows"
     added = len(copies) * (sum(1 for _ in walk(use.tensor.body)) - 1)
-    if len(group.members) >= use.facts.max_members or (added and len(nodes) + added > use.facts.max_nodes):
+    nodes = added and added + sum(1 for _ in walk(*group.expressions))
+    if len(group.members) >= use.facts.max_members or nodes > use.facts.max_nodes:
         return "the kernel would grow too large"
     return None
 
@@ -168,7 +168,7 @@ def second_product(use: Use) -> str | None:
         return None
     if use.group.product or use.group.rows is not None:
         return "its reader already holds a product or a reduction"
-    if len(use.reads) != 1 or _invert(use.group, use.reads[0]) is None:
+    if len(use.reads) != 1 or _axes_in_order(use.group, use.reads[0]) is None:
         return "its reader does not visit each of its elements exactly once"
     return None
 
@@ -212,8 +212,8 @@ RULES: tuple[Callable[[Use], str | None], ...] = (
 )
 
 
-def _invert(group: Group, load: Expr) -> dict[object, Size] | None:
-    """The group's variables in terms of the loaded tensor's, if the load is a bijection."""
+def _axes_in_order(group: Group, load: Expr) -> list[Var] | None:
+    """The group's variables, slowest in the loaded tensor first, if the load is a bijection."""
     tensor, axes = load.attr, variables(group.index)
     strides = by_varying(flatten(load.args, tensor.shape))
     if set(strides) != {(axis,) for axis in axes}:
@@ -224,20 +224,21 @@ def _invert(group: Group, load: Expr) -> dict[object, Size] | None:
         if not same(strides[axis,], expected):
             return None
         expected = expected * axis.extent
-    return spread(axes, flatten(tensor.index, tensor.shape)) if same(expected, tensor.size) else None
+    return axes if same(expected, tensor.size) else None
 
 
 def _absorb(group: Group, tensor: Map) -> None:
     group.members.append(tensor)
     if isinstance(tensor, Contraction) and is_tiled(tensor):
-        (load,) = (e for e in loads(group.body) if e.attr is tensor)
+        (load,) = loads_of(tensor, group.body)
         group.product = Product.of(tensor)
         group.product.a, group.product.b = with_literals(tensor.a), with_literals(tensor.b)
-        rewrite = Rewriter({**(_invert(group, load) or {}), load: group.product.total})
+        inverse = spread(_axes_in_order(group, load) or [], flatten(tensor.index, tensor.shape))
+        rewrite = Rewriter({**inverse, load: group.product.total})
         group.body, group.index = rewrite(group.body), tuple(map(rewrite, group.index))
         return
     if tensor.reductions:
-        group.rows = next(e.free for e in loads(group.body) if e.attr is tensor)
+        group.rows = loads_of(tensor, group.body)[0].free
     group.rewrite(lambda e: inlined(e, tensor))
 
 
@@ -288,9 +289,8 @@ class Fusion:
         return [group]
 
     def _use(self, tensor: Map, group: Group) -> Use:
-        reads = [load for load in loads(group.body) if load.attr is tensor]
-        in_operand = any(load.attr is tensor for load in loads(*group.expressions[1:]))
-        return Use(self.facts, tensor, group, reads, in_operand)
+        in_operand = any(tensor in e.tensors for e in group.expressions[1:])
+        return Use(self.facts, tensor, group, loads_of(tensor, group.body), in_operand)
 
     def _reason_to_store(
         self, tensor: Map, readers: Sequence[Group | RoutineGroup], uses: Sequence[Use]

@@ -34,6 +34,8 @@ class _Outliner(KernelWriter):
 class OutlineBuilder(Builder):
     """Chooses schedules as ever, but renders no template. Pass its kernels through `completed`."""
 
+    outline = True
+
     def writer(self) -> KernelWriter:
         return _Outliner(self.storage, self.target, self.layers)
 

@@ -53,10 +53,12 @@ def vector_width(builder: Builder, e: Expr, extent: Size) -> int:
     return width if builder.target.is_cpu or isinstance(extent % width, int) else 1
 
 
-def count_flops(body: Expr, elements: Size) -> Size:
+def count_flops(body: Expr, elements: Size, rows: Size | None = None) -> Size:
+    """The body's reductions run once for each of the `rows`, or else for each element."""
     arithmetic = sum(e.dtype.is_float and e.op in scalars.OPERATIONS for e in walk(body))
     summed = (n for e in walk(body) if e.op == "reduce" for n in [product(e.args[1:])])
-    return elements * max(arithmetic, 1) + sum(2 * elements * n for n in summed if not _varies(n))
+    terms = sum(n for n in summed if not _varies(n))
+    return elements * max(arithmetic, 1) + 2 * (elements if rows is None else rows) * terms
 
 
 def _varies(size: Size) -> bool:
@@ -98,6 +100,9 @@ def index_uses(builder: Builder, body: Expr) -> list[Size]:
 def build(group: Group, builder: Builder) -> list[Kernel]:
     axes = storage_axes(group, builder)
     body = tabulate_constants(group.body, axes[-1] if axes else None)
+    flops = count_flops(body, group.root.size)
+    if builder.outline:
+        return [builder.writer().render("elementwise.cl", [], [], flops)]
     unrolled = _unrolled(body)
     split = len(axes) - joinable(axes, index_uses(builder, unrolled))
     outer, inner = axes[:split], axes[split:]
@@ -120,7 +125,7 @@ def build(group: Group, builder: Builder) -> list[Kernel]:
         "elementwise.cl",
         groups=[ceil_div(rows * runs, threads)],
         local_size=[threads],
-        flops=count_flops(body, group.root.size),
+        flops=flops,
         root=group.root,
         stores=stores,
         interior=interior,

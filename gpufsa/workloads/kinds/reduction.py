@@ -84,6 +84,9 @@ def build(group: Group, builder: Builder) -> list[Kernel]:
     outer = [v for v in axes if v in (group.rows or ())]
     inner = [v for v in axes if v not in outer]
     rows, columns = product(extents(outer)), product(extents(inner))
+    flops = count_flops(group.body, group.root.size, rows)
+    if builder.outline:
+        return [builder.writer().render("reduction.cl", [], [], flops)]
     at_row = spread(outer, var("row", rows))
     passes: list[Pass] = []
     results: dict[Expr, Expr] = {}
@@ -102,7 +105,7 @@ def build(group: Group, builder: Builder) -> list[Kernel]:
         "reduction.cl",
         groups=[ceil_div(rows, threads // team)],
         local_size=[threads],
-        flops=count_flops(body, group.root.size) + sum(2 * rows * p.steps * p.width for p in passes),
+        flops=flops,
         root=group.root,
         result=(tuple(map(rewrite, group.index)), rewrite(body), column < columns),
         passes=passes,
