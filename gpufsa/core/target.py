@@ -26,7 +26,10 @@ class Target:
     exact_division: bool = False
     # NVIDIA's compute capability times ten where inline PTX compiles, else zero.
     ptx: int = 0
+    # The steps after which the driver ends a work-item's loops without a word, if it does.
+    loop_limit: int = 0
 
     @property
     def is_cpu(self) -> bool:
-        return self.kind == "cpu"
+        """Whether it takes the schedules for CPUs, which give each work-item long loops."""
+        return self.kind == "cpu" and not self.loop_limit

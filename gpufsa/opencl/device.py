@@ -21,13 +21,18 @@ from gpufsa.opencl import binaries
 from gpufsa.opencl.access import claim_driver, failure
 
 MAX_CACHED_KERNELS = 4096
-# Sets the first word to 1, and the second to whether the compiler stops at AVX2.
+_PROBE_STEPS = 70_000
+# Sets the first word to 1, the second to whether the compiler stops at AVX2, and the third
+# to the steps that a long loop really takes.
 _PROBE = """
 kernel void probe(global int *x) {
   x[0] = ((long)x[0] << 32) >> 34;
 #if defined(__AVX2__) && !defined(__AVX512F__)
   x[1] = 1;
 #endif
+  int step = 0;
+  for (uint odd = 1; step < x[2] && odd; ++step) odd = odd * 1664525u + 2;
+  x[2] = step;
 }
 """
 _PTX_PROBE = """
@@ -67,12 +72,20 @@ def _is_pocl_wheel(device: Any) -> bool:
     return "PoCL 3.0-rc2" in device.platform.version and "RELOC" in device.platform.version
 
 
+def caveat(target: Target) -> str:
+    """Why a device that works cannot be trusted with every model, or nothing."""
+    if not target.loop_limit:
+        return ""
+    return f"{target.name} ends loops after {target.loop_limit:,} steps, so very long sums can be wrong."
+
+
 class Device:
     """A pyopencl device with a context. Give a `target` to budget from other limits than its own."""
 
     def __init__(self, device: Any, target: Target | None = None) -> None:
         self.cl = device
         self.target = target or target_of(device)
+        self._own_limits = target is None
         self.builds = 0
         self._programs: OrderedDict[str, Any] = OrderedDict()
         self._context: Any = None
@@ -92,7 +105,10 @@ class Device:
 
         This runs a small kernel, and raises DeviceError if the device cannot.
         """
-        target, stops_at_avx2 = self.target, self._probe()
+        target, (stops_at_avx2, steps) = self.target, self._probe()
+        # Mesa's llvmpipe does this, to survive shaders that never end.
+        if steps < _PROBE_STEPS and self._own_limits:
+            target = replace(target, loop_limit=steps)
         # An LLVM older than the CPU compiles for AVX2 while the device reports 16 lanes, and
         # its built-in functions then crash on vectors of that width.
         if target.is_cpu and target.vector_width > 8 and stops_at_avx2:
@@ -101,8 +117,8 @@ class Device:
             target = replace(target, ptx=0)
         return target
 
-    def _probe(self) -> bool:
-        name, words = self.target.name, np.array([4, 0], np.int32)
+    def _probe(self) -> tuple[bool, int]:
+        name, words = self.target.name, np.array([4, 0, _PROBE_STEPS], np.int32)
         # Without a linker this PoCL aborts the process, so it cannot simply be tried.
         if _is_pocl_wheel(self.cl) and not shutil.which("ld"):
             raise DeviceError(f"{name} needs the linker 'ld' on the PATH: install binutils.")
@@ -116,7 +132,7 @@ class Device:
             raise failure(name, error) from error
         if words[0] != 1:
             raise DeviceError(f"{name} gives a wrong answer for a test kernel.")
-        return bool(words[1])
+        return bool(words[1]), int(words[2])
 
     def _compiles(self, source: str) -> bool:
         try:

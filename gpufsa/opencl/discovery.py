@@ -10,7 +10,7 @@ import pyopencl as cl
 
 from gpufsa.core.errors import DeviceError
 from gpufsa.opencl.access import claim_driver
-from gpufsa.opencl.device import Device, kind_of
+from gpufsa.opencl.device import Device, caveat, kind_of
 
 INSTALL_ADVICE = (
     "Install your GPU vendor's OpenCL driver, or PoCL to run on the CPU:"
@@ -36,9 +36,10 @@ def all_devices() -> list[Any]:
     return found
 
 
-def _merit(device: Any) -> tuple[bool, bool, int]:
+def _merit(device: Any) -> tuple[bool, bool, bool, int]:
     on_gpu = kind_of(device) == "gpu"
-    return on_gpu, on_gpu and not device.host_unified_memory, device.max_compute_units
+    rasteriser = "llvmpipe" in device.name
+    return on_gpu, on_gpu and not device.host_unified_memory, not rasteriser, device.max_compute_units
 
 
 def _opened(device: Any) -> Device:
@@ -86,5 +87,7 @@ def working_device(choice: Any = None) -> Device:
             continue
         if problems:
             warnings.warn("\n  ".join([f"Using {name}, because:", *problems]), stacklevel=2)
+        if doubt := caveat(device.probed):
+            warnings.warn(f"{doubt} Check the model with 'gpufsa compare'.", stacklevel=2)
         return device
     raise DeviceError("\n  ".join(["No usable OpenCL device was found:", *problems]) + f"\n{INSTALL_ADVICE}")

@@ -15,6 +15,7 @@ import pyopencl as cl
 
 from gpufsa.core.errors import DeviceError, InputError
 from gpufsa.core.target import Target
+from gpufsa.opencl.device import caveat
 from gpufsa.opencl.discovery import INSTALL_ADVICE, all_devices, candidates, open_device
 from gpufsa.reports.report import JSON_VERSION, Progress, Report, silent
 
@@ -68,6 +69,8 @@ def list_devices(*, progress: Progress = silent) -> DeviceList:
             usable[raw] = open_device(raw).probed
         except DeviceError as error:
             problems.append(DriverProblem(str(error), "Mend or reinstall its driver, or use another device."))
+    doubts = filter(None, map(caveat, usable.values()))
+    problems += [DriverProblem(doubt, "Prefer another device, such as PoCL.") for doubt in doubts]
     default = None
     if not found:
         problems.append(DriverProblem("No OpenCL device was found.", INSTALL_ADVICE))

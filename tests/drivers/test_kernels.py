@@ -18,6 +18,7 @@ from gpufsa.workloads.executable import Executable
 from tests.drivers.cases import CASES
 from tests.graphs import RandomGraph
 from tests.harness import Model, as_gpu, assert_close, floats, launches
+from tests.reports.models import DIGITS, digits
 
 SMALL = {"local_bytes": 16 << 10, "max_parameter_bytes": 1024, "max_allocation": 128 << 20, "fp64": False}
 TARGETS = {
@@ -85,6 +86,14 @@ def test_every_schedule(case, target):
 @pytest.mark.parametrize("case", ["convolution", "attention"])
 def test_half_storage(case, target):
     run_checked(CASES[case](), target, tolerance=2e-2, precision="fp16")
+
+
+@pytest.mark.filterwarnings("ignore:.*ends loops")
+def test_a_large_batch_within_the_devices_own_limits(watch):
+    """A CPU schedule gives one work-item more steps here than llvmpipe will take."""
+    if watch.simulated:
+        pytest.skip("too large to simulate")
+    assert gpufsa.compare(DIGITS, digits(360), fallback=False).ok
 
 
 @pytest.mark.long

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pyopencl as cl
 import pytest
@@ -52,6 +53,23 @@ def test_a_device_that_miscomputes_is_not_used(monkeypatch):
     monkeypatch.setattr(devices, "_PROBE", "kernel void probe(global int *x) { x[0] = 7; }")
     with pytest.raises(gpufsa.DeviceError, match="wrong answer"):
         gpufsa.WorkloadFactory(Device(discovery.open_device().cl))
+
+
+def test_a_device_that_cuts_loops_short_warns_and_gets_short_loops(monkeypatch):
+    monkeypatch.setattr(devices, "_PROBE", devices._PROBE.replace("step < x[2]", "step < 65535"))
+    device = Device(discovery.open_device().cl)
+    with pytest.warns(UserWarning, match="ends loops after 65,535 steps"):
+        gpufsa.WorkloadFactory(device)
+    assert not device.probed.is_cpu
+
+
+def test_a_software_rasteriser_is_the_last_choice(monkeypatch):
+    def cpu(name, units):
+        return SimpleNamespace(name=name, type=cl.device_type.CPU, max_compute_units=units, platform=platform)
+
+    platform = SimpleNamespace(name="")
+    monkeypatch.setattr(discovery, "all_devices", lambda: [cpu("llvmpipe (LLVM 15)", 8), cpu("pthread", 2)])
+    assert [device.name for device in discovery.candidates("")] == ["pthread", "llvmpipe (LLVM 15)"]
 
 
 def test_the_pocl_wheel_without_a_linker_is_an_error_and_not_an_abort():
