@@ -12,6 +12,8 @@ import gpufsa
 from benchmarks import contenders
 from benchmarks.timing import median_ms, relative_error
 
+ROUNDS = 15
+
 
 def measure(models: Sequence[str], zoo: Path, provider: bool) -> list[Any]:
     """`zoo` has a folder per model, with model.onnx and inputs_0.npz."""
@@ -30,7 +32,7 @@ def measure(models: Sequence[str], zoo: Path, provider: bool) -> list[Any]:
             ready["provider"] = contenders.through_provider(path, "cpu", feeds)
         times: dict[str, list[float]] = {contender: [] for contender in ready}
         # In turns, so that a change in the machine's load meets all alike.
-        for _ in range(5):
+        for _ in range(ROUNDS):
             for contender, (run, _output) in ready.items():
                 time.sleep(0.2)  # onnxruntime's threads spin for a while after its runs.
                 times[contender].append(median_ms(run, 0.3))

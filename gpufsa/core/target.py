@@ -28,6 +28,8 @@ class Target:
     ptx: int = 0
     # The steps after which the driver ends a work-item's loops without a word, if it does.
     loop_limit: int = 0
+    # Whether the compiler is right when it compares an int, widened to a long, with a constant.
+    sound_widening: bool = True
 
     @property
     def is_cpu(self) -> bool:

@@ -22,8 +22,8 @@ from gpufsa.opencl.access import claim_driver, failure
 
 MAX_CACHED_KERNELS = 4096
 _PROBE_STEPS = 70_000
-# Sets the first word to 1, the second to whether the compiler stops at AVX2, and the third
-# to the steps that a long loop really takes.
+# The words become: 1; whether the compiler stops at AVX2; the steps that a long loop really
+# takes; and 1 again, except with Mesa 22.
 _PROBE = """
 kernel void probe(global int *x) {
   x[0] = ((long)x[0] << 32) >> 34;
@@ -33,6 +33,7 @@ kernel void probe(global int *x) {
   int step = 0;
   for (uint odd = 1; step < x[2] && odd; ++step) odd = odd * 1664525u + 2;
   x[2] = step;
+  x[3] = (long)x[3] < 5L;
 }
 """
 _PTX_PROBE = """
@@ -105,7 +106,8 @@ class Device:
 
         This runs a small kernel, and raises DeviceError if the device cannot.
         """
-        target, (stops_at_avx2, steps) = self.target, self._probe()
+        stops_at_avx2, steps, sound_widening = self._probe()
+        target = replace(self.target, sound_widening=bool(sound_widening))
         # Mesa's llvmpipe does this, to survive shaders that never end.
         if steps < _PROBE_STEPS and self._own_limits:
             target = replace(target, loop_limit=steps)
@@ -117,8 +119,8 @@ class Device:
             target = replace(target, ptx=0)
         return target
 
-    def _probe(self) -> tuple[bool, int]:
-        name, words = self.target.name, np.array([4, 0, _PROBE_STEPS], np.int32)
+    def _probe(self) -> list[int]:
+        name, words = self.target.name, np.array([4, 0, _PROBE_STEPS, 2], np.int32)
         # Without a linker this PoCL aborts the process, so it cannot simply be tried.
         if _is_pocl_wheel(self.cl) and not shutil.which("ld"):
             raise DeviceError(f"{name} needs the linker 'ld' on the PATH: install binutils.")
@@ -132,7 +134,7 @@ class Device:
             raise failure(name, error) from error
         if words[0] != 1:
             raise DeviceError(f"{name} gives a wrong answer for a test kernel.")
-        return bool(words[1]), int(words[2])
+        return list(map(int, words[1:]))
 
     def _compiles(self, source: str) -> bool:
         try:

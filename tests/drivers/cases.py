@@ -52,6 +52,9 @@ def integer_products(m):
     m.add(
         "ConvInteger", m.input(random_bytes(1, 4, 3, 5)), random_bytes(6, 4, 3, 3), zero, zero, pads=[1] * 4
     )
+    # Channels last, so that whole words are loaded and padded.
+    words = m.add("Transpose", m.input(random_bytes(1, 2, 3, 16)), perm=[0, 3, 1, 2])
+    m.add("ConvInteger", words, random_bytes(4, 16, 3, 3), zero, zero, pads=[1] * 4)
 
 
 @case

@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pyopencl as cl
 import pytest
 
@@ -86,6 +87,17 @@ def test_every_schedule(case, target):
 @pytest.mark.parametrize("case", ["convolution", "attention"])
 def test_half_storage(case, target):
     run_checked(CASES[case](), target, tolerance=2e-2, precision="fp16")
+
+
+def test_widened_integers_compare_rightly_with_constants():
+    """Mesa 22 miscompiles the plain conversion."""
+    model = Model()
+    x = model.input(np.int32([0, -1, 2, -5, 4]))
+    model.add("Gather", model.input(floats(5, 3)), x)
+    model.add("Less", model.add("Cast", x, to=7), np.int64(3))
+    count = model.add("Size", model.input(floats(9), ["n"]))
+    model.add("Less", model.add("Range", np.int64(0), count, np.int64(1)), np.int64(3))
+    run_checked(model, "256 work-items")
 
 
 @pytest.mark.filterwarnings("ignore:.*ends loops")

@@ -207,13 +207,11 @@ class Block:
             case "index":
                 size = e.args[0]
                 text = f"({self.index(size)})" if size.varying else kernel.size(size, wide=True)
-                return c_types.cast(
-                    text, DataType.S32 if size.varying else DataType.S64, e.dtype, 1, kernel.helper
-                )
+                return self._cast(text, DataType.S32 if size.varying else DataType.S64, e.dtype, 1)
             case "test":
                 return f"{self.index(e.args[0])} {e.attr} 0"
             case "cast":
-                return c_types.cast(self.value(e.args[0]), e.args[0].dtype, e.dtype, width, kernel.helper)
+                return self._cast(self.value(e.args[0]), e.args[0].dtype, e.dtype, width)
             case "bitcast":
                 return c_types.bitcast(self.value(e.args[0]), e.args[0].dtype, e.dtype, kernel.helper)
             case "where":
@@ -230,6 +228,12 @@ class Block:
                 return f"{a} {'<' if e.op == 'maximum' else '>'} {b} ? {b} : {a}"
         operands = [self.value(a, width) for a in e.args]
         return c_types.operation(e.op, e.args[0].dtype, operands, width, kernel.helper, kernel.target.is_cpu)
+
+    def _cast(self, text: str, source: DataType, to: DataType, width: int) -> str:
+        widens = c_types.register(source) == "int" and to.is_integer and to.bits == 64
+        if widens and not self.kernel.target.sound_widening:
+            text, source = f"upsample({text} >> 31, as_uint{c_types.lanes(width)}({text}))", DataType.S64
+        return c_types.cast(text, source, to, width, self.kernel.helper)
 
     def _place(self, tensor: Tensor, offset: Size, width: int, write: bool) -> tuple[str, str, bool]:
         """The buffer, the first element's offset, and whether a vector there is aligned."""

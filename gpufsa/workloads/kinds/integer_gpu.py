@@ -94,7 +94,7 @@ def _words(block: Block, operands: ByteOperands, name: str, batch: Size, i: Size
             block.lines.append(f"{result} = *{pointer}{' ^ (int)0x80808080' if factor.shift else ''};")
         if inside.op != "const" or not inside.value:
             with block.scope("else"):
-                block.lines.append(f"{result} = as_int((char4)((char){block.value(zero)}));")
+                block.lines.append(f"{result} = as_int(({block.value(zero)} & 255) * 0x01010101u);")
     return result
 
 
