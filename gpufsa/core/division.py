@@ -230,19 +230,31 @@ def divisions(x: Size) -> int:
     return sum(atom.divisions for atom in atoms)
 
 
-def rejoin(x: Size) -> Size:
-    """Undo splits: wherever it saves a division, write y % d as y - y // d * d."""
+def rejoin(x: Size, final: bool = False) -> Size:
+    """Undo splits: wherever it saves a division, write y % d as y - y // d * d.
+
+    Unless the result is `final`, that may only take away from a y // d that is there. Else
+    large terms would cancel, a later division would part them, and after a few transposes the
+    parts would overflow.
+    """
     while isinstance(x, Index) and (count := divisions(x)) > 1:
         for monomial, coefficient in by_varying(x).items():
             if len(monomial) == 1 and _is(monomial[0], "%"):
                 y, d = monomial[0].args
-                joined = x + coefficient * (y - floordiv(y, d) * d - Index.of(monomial[0]))
-                if divisions(joined) < count:
+                whole = coefficient * floordiv(y, d) * d
+                joined = x + coefficient * (y - Index.of(monomial[0])) - whole
+                if divisions(joined) < count and (final or _holds(x + coefficient * y, whole)):
                     x = joined
                     break
         else:
             break
     return x
+
+
+def _holds(x: Size, part: Size) -> bool:
+    """Whether x has at least as much of each varying term as `part` has."""
+    present = dict(terms_of(x))
+    return all(present.get(m, 0) / c >= 1 for m, c in terms_of(part) if any(a.varying for a in m))
 
 
 def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpufsa.core.division import flatten
+from gpufsa.core.division import flatten, rejoin
 from gpufsa.core.expr import Expr
 from gpufsa.core.rewrite import loads
 from gpufsa.core.sizes import Atom, Index, Size, by_varying, hint
@@ -30,7 +30,7 @@ class Storage(dict[Tensor, Layout]):
 
     def offset(self, tensor: Tensor, index: Sequence[Size]) -> Size:
         order = self[tensor].order
-        return flatten([index[a] for a in order], [tensor.shape[a] for a in order])
+        return rejoin(flatten([index[a] for a in order], [tensor.shape[a] for a in order]), final=True)
 
     def nbytes(self, tensor: Tensor) -> Size:
         return tensor.size * self[tensor].dtype.itemsize

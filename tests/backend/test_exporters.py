@@ -126,3 +126,14 @@ def test_outputs_that_no_kernel_computes_share_no_memory(seed):
             assert_close(result.get() if on_device else result, values[name], name=name)
             result.set(np.zeros_like(x)) if on_device else result.fill(0)
         assert_close(fed, x)
+
+
+def test_the_channel_shuffles_of_shufflenet(device):
+    model = Model()
+    x = model.input(floats(2, 96, 3, 3), ["n", 96, 3, 3])
+    for block in range(8):
+        kept, changed = model.add("Split", x, axis=1, num_outputs=2, outputs=2)
+        changed = model.add("Conv", changed, floats(48, 48, 1, 1, seed=block) / 7)
+        x = model.add("Reshape", model.add("Concat", kept, changed, axis=1), [0, 2, 48, 3, 3])
+        x = model.add("Reshape", model.add("Transpose", x, perm=[0, 2, 1, 3, 4]), [0, 96, 3, 3])
+    model.check(device=device)

@@ -122,6 +122,32 @@ def test_a_reshape_and_its_inverse_leave_no_division():
         assert all(map(same, division.unflatten(division.flatten(index, shape), shape), index)), seed
 
 
+def test_chains_of_views_keep_every_dividend_small():
+    """Kernels divide in 32 bits."""
+
+    def dividends(size):
+        calls = [atom for atom in getattr(size, "atoms", list)() if isinstance(atom, division.Call)]
+        return [found for atom in calls for found in (atom.args[0], *dividends(atom.args[0]))]
+
+    for seed in range(60):
+        world = World(seed)
+        count, counts = world.symbols[0] if seed % 2 else world.number(5)
+        sides = [(count, counts), world.number(2), world.number(48)]
+        total, totals = count * 96, counts * 96
+        offset, expected = world.variable(total, totals)
+        for _ in range(5):
+            world.random.shuffle(sides)
+            side, lengths = sides[0]
+            rest, rests = sides[1][0] * sides[2][0], totals // lengths
+            row, column = division.unflatten(offset, (side, rest))
+            rows, columns = expected // rests, expected % rests
+            if world.random.random() < 0.3:
+                row, rows = side - 1 - row, lengths - 1 - rows
+            offset, expected = division.flatten((column, row), (rest, side)), columns * lengths + rows
+        assert (world.value(offset) == expected).all(), seed
+        assert all((abs(world.value(x)) <= 2 * totals).all() for x in set(dividends(offset))), seed
+
+
 @pytest.mark.parametrize("divide", [operator.floordiv, operator.mod])
 def test_a_divisor_that_may_be_zero_is_guarded(divide):
     scope = Scope()

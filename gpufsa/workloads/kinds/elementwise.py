@@ -84,7 +84,7 @@ def joinable(axes: Sequence[Var], items: Sequence[Any]) -> int:
     for count in range(len(axes), 1, -1):
         counter = Var(product(extents(axes[-count:])))
         rewrite = Rewriter(spread(axes[-count:], Index.of(counter)))
-        sizes = (rejoin(rewrite(item)) for item in items)
+        sizes = (rejoin(rewrite(item), final=True) for item in items)
         atoms = (a for size in sizes if isinstance(size, Index) for a in size.atoms())
         if not any(isinstance(a, Call | expr.Lifted) and counter in a.free for a in atoms):
             return count

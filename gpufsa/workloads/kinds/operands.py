@@ -97,7 +97,7 @@ class Operands:
             return None
         start = storage.offset(a.attr, a.args) - Index.of(k[0])
         moves = isinstance(start, Index) and k[0] in start.free
-        return None if moves else (a.attr, rejoin(self.product.at(start, batch=batch, m=m)))
+        return None if moves else (a.attr, rejoin(self.product.at(start, batch=batch, m=m), final=True))
 
     def a(self, batch: Size, m: Size, k: Size, interior: bool = False) -> Expr:
         value = self.product.at(self.product.a.args[1] if interior else self.product.a, batch=batch, m=m, k=k)

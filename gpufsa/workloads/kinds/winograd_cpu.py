@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from gpufsa.core import expr
-from gpufsa.core.division import flatten, unflatten
+from gpufsa.core.division import flatten, rejoin, unflatten
 from gpufsa.core.expr import Expr
 from gpufsa.core.rewrite import substitute
 from gpufsa.core.sizes import Index, Shape, Size, Var, ceil_div, hint, product, same
@@ -64,7 +64,7 @@ class Tiles:
         """An output's row in the product, and whether it exists."""
         place = self._place(tile, y, x)
         shape = (self.shape[0], self._y.extent, self._x.extent)
-        return flatten(place, shape), expr.inside(place, shape)
+        return rejoin(flatten(place, shape), final=True), expr.inside(place, shape)
 
 
 def _slides(a: Expr, position: Var, tap: Var) -> bool:
