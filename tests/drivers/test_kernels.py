@@ -100,6 +100,17 @@ def test_widened_integers_compare_rightly_with_constants():
     run_checked(model, "256 work-items")
 
 
+def test_a_patch_pasted_at_a_dynamic_place():
+    """As Mask R-CNN pastes its masks. PoCL 3.0 miscompiles a division in the ragged first vector."""
+    model = Model()
+    patch, above = model.input(floats(1, 6, 13), [1, "h", "w"]), model.input(floats(1, 3, 13), [1, "y", "w"])
+    left, earlier = model.input(floats(1, 9, 10), [1, "H", "x"]), model.input(floats(1, 9, 23), [1, "H", "W"])
+    left, above = (model.add("ConstantOfShape", model.add("Shape", x)) for x in (left, above))
+    pasted = model.add("Concat", left, model.add("Concat", above, patch, axis=1), axis=2)
+    model.add("Concat", earlier, pasted, axis=0)
+    run_checked(model, "CPU")
+
+
 @pytest.mark.filterwarnings("ignore:.*ends loops")
 def test_a_large_batch_within_the_devices_own_limits(watch):
     """A CPU schedule gives one work-item more steps here than llvmpipe will take."""
