@@ -9,7 +9,7 @@ from tests.reports.models import ROOT
 
 PAGES = [
     "README.md",
-    *(f"docs/{n}.md" for n in ("commands", "run", "support", "compare", "profile", "devices")),
+    *(f"docs/{n}.md" for n in ("commands", "run", "support", "compare", "profile", "devices", "tuning")),
 ]
 BLOCK = re.compile(r"^```(console|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 STEP = re.compile(r"^\$ gpufsa (.*?)(?: > (\S+))?\n((?:(?!\$ ).*\n)*)(?:\$ echo \$\?\n(\d))?", re.MULTILINE)
