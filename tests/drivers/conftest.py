@@ -45,9 +45,7 @@ class Watch:
 
 
 @pytest.fixture(autouse=True)
-def watch(monkeypatch, capfd, tmp_path):
-    # A cached program would keep the build options of an earlier run.
-    monkeypatch.setenv("GPUFSA_CACHE_DIR", str(tmp_path))
+def watch(monkeypatch, capfd):
     watch = Watch(capfd)
 
     def empty(queue, shape, dtype):
