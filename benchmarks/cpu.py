@@ -12,7 +12,8 @@ import gpufsa
 from benchmarks import contenders
 from benchmarks.timing import median_ms, relative_error
 
-ROUNDS = 15
+# A model gets at least this many rounds, and more while its seconds last.
+ROUNDS, SECONDS = 15, 60
 
 
 def measure(models: Sequence[str], zoo: Path, provider: bool) -> list[Any]:
@@ -32,10 +33,11 @@ def measure(models: Sequence[str], zoo: Path, provider: bool) -> list[Any]:
             ready["provider"] = contenders.through_provider(path, "cpu", feeds)
         times: dict[str, list[float]] = {contender: [] for contender in ready}
         # In turns, so that a change in the machine's load meets all alike.
-        for _ in range(ROUNDS):
+        end = time.monotonic() + SECONDS
+        while len(times["gpufsa"]) < ROUNDS or time.monotonic() < end:
             for contender, (run, _output) in ready.items():
                 time.sleep(0.2)  # onnxruntime's threads spin for a while after its runs.
-                times[contender].append(median_ms(run, 0.3))
+                times[contender].append(median_ms(run, 0.2))
         for contender, (_run, output) in ready.items():
             row = {"model": name, "precision": "fp32", "batch": 1, "contender": contender}
             row |= contenders.memory_mb(session) if contender == "gpufsa" else {}

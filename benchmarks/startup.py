@@ -8,8 +8,10 @@ import time
 from pathlib import Path
 
 _PROGRAM = """
-import sys, numpy, gpufsa
-gpufsa.InferenceSession(sys.argv[1], sys.argv[3], fallback=False).run(None, dict(numpy.load(sys.argv[2])))
+import sys, time, numpy, gpufsa
+session = gpufsa.InferenceSession(sys.argv[1], sys.argv[3], fallback=False)
+session.run(None, dict(numpy.load(sys.argv[2])))
+print(time.time())
 """
 
 
@@ -26,8 +28,7 @@ def first_answer(model: Path, feeds: Path, device: str) -> dict[str, float]:
             check=True,
         )
         for state in ("cold", "warm"):
-            start = time.perf_counter()
+            start = time.time()
             command = [sys.executable, "-c", _PROGRAM, str(model), str(feeds), device]
-            subprocess.run(command, env=os.environ | folders, check=True)
-            seconds[state] = time.perf_counter() - start
+            seconds[state] = float(subprocess.check_output(command, env=os.environ | folders)) - start
     return seconds
