@@ -102,9 +102,9 @@ class Block:
         self.lines.append("}")
 
     @contextlib.contextmanager
-    def each_lane(self, found: Lane) -> Iterator[tuple[str, Rewriter]]:
+    def each_lane(self, found: Lane, unroll: bool = False) -> Iterator[tuple[str, Rewriter]]:
         name = self.kernel.fresh("lane")
-        if not self.kernel.target.is_cpu:
+        if unroll or not self.kernel.target.is_cpu:
             self.lines.append("#pragma unroll")
         with self.scope(f"for (int {name} = 0; {name} < {found.extent}; ++{name})"):
             yield name, Rewriter({found: Index.of(Var(found.extent, name))})
@@ -187,7 +187,8 @@ class Block:
     def _lane_by_lane(self, e: Expr) -> str:
         found, name = lane_of(e), self.kernel.fresh("lanes")
         self.lines.append(f"{c_types.register(e.dtype)} {name}[{found.extent}];")
-        with self.each_lane(found) as (position, scalar):
+        # Left to itself, LLVM 14 can take minutes over a few dozen loops of strided loads.
+        with self.each_lane(found, unroll=e.op == "load") as (position, scalar):
             self.lines.append(f"{name}[{position}] = {self.value(self._unnamed(e, scalar, position))};")
         return self._define(c_types.register(e.dtype, found.extent), f"vload{found.extent}(0, {name})")
 
