@@ -89,11 +89,19 @@ def one_of(name: str, value: T, choices: Collection[T]) -> T:
     return value
 
 
+class Reshaped(Map):
+    """The elements of `original` in another shape."""
+
+    def __init__(self, shape: Sequence[Size], original: Tensor) -> None:
+        super().__init__(shape, lambda i: original[unflatten(flatten(i, shape), original.shape)])
+        self.original = original
+
+
 def reshaped(x: Tensor, shape: Sequence[Size]) -> Tensor:
     """The same elements in another shape, which must hold as many."""
     if len(shape) == x.rank and all(map(same, shape, x.shape)):
         return x
-    return Map(shape, lambda i: x[unflatten(flatten(i, shape), x.shape)])
+    return Reshaped(shape, x)
 
 
 def permuted(x: Tensor, order: Sequence[int]) -> Tensor:

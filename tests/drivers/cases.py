@@ -64,6 +64,8 @@ def reductions(m):
     m.add("ArgMax", x, axis=1)
     m.add("LayerNormalization", m.input(floats(5, 36)), floats(36), floats(36, seed=1))
     m.add("ReduceSum", m.input(floats(131, 3)), [0])
+    m.add("Softmax", m.input(floats(2, 7, 12)), axis=1)
+    m.add("GroupNormalization", m.input(floats(2, 6, 5)), floats(6), floats(6, seed=1), num_groups=2)
 
 
 @case

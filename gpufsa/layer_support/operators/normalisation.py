@@ -7,13 +7,14 @@ from collections.abc import Callable, Sequence
 from gpufsa.core import expr
 from gpufsa.core.errors import UnsupportedError
 from gpufsa.core.expr import Expr
-from gpufsa.core.sizes import Shape, require
+from gpufsa.core.sizes import Shape, Size, require, same
 from gpufsa.core.tensor import Map, Softmax, Tensor, pointwise
 from gpufsa.core.types import DataType
 from gpufsa.layer_support.operators.reductions import arg_extreme
 from gpufsa.layer_support.operators.views import flatten
 from gpufsa.layer_support.registry import FLOATS, Context, operator
 from gpufsa.layer_support.tools import (
+    Reshaped,
     along,
     astype,
     axes_of,
@@ -120,8 +121,47 @@ def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
     return along(astype(vector, x.dtype), 1, x.rank)
 
 
+def _standardised_in_groups(x: Tensor, size: Size, epsilon: float) -> Tensor:
+    """Standardise each `size` channels together. Channels are summed first, which suits any layout."""
+
+    def group_mean(values: Tensor) -> Tensor:
+        means = mean(values, range(2, x.rank))
+
+        def total(i: Shape) -> Expr:
+            return expr.reduce("sum", [size], lambda k: means[replaced(i, 1, i[1] // size * size + k[0])])
+
+        result: Tensor = Map(means.shape, total) / size
+        return result
+
+    centred = x - group_mean(x)
+    result: Tensor = centred * (1 / sqrt(group_mean(centred * centred) + epsilon))
+    return result
+
+
+def _for_each_channel(vector: Tensor, y: Tensor, size: Size) -> Tensor:
+    """A vector with an entry for each group of `size` channels of y, shaped to broadcast."""
+    groups = y.shape[1] // size
+    require(vector.size == groups, f"{vector.info} has no entry for each of {groups} channels")
+    entries = along(astype(vector, y.dtype), 0, 1)
+    return along(Map([y.shape[1]], lambda i: entries[i[0] // size]), 1, y.rank)
+
+
+def _before_grouping(x: Tensor) -> Tensor | None:
+    """PyTorch writes a group norm as an instance norm of a reshape. This is what was reshaped."""
+    if not isinstance(x, Reshaped) or x.empty or min(x.rank, x.original.rank) < 3:
+        return None
+    (batch, groups), (before, channels) = x.shape[:2], x.original.shape[:2]
+    fixed = isinstance(groups, int) and isinstance(channels, int)
+    return x.original if fixed and same(batch, before) and same(channels % groups, 0) else None
+
+
 @operator("InstanceNormalization", since=6, types=FLOATS)
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    if (whole := _before_grouping(x)) is not None:
+        size = whole.shape[1] // x.shape[1]
+        y = _standardised_in_groups(widened(whole), size, epsilon)
+        y = y * _for_each_channel(scale, y, size) + _for_each_channel(bias, y, size)
+        return reshaped(astype(y, x.dtype), x.shape)
     y = standardised(x, range(2, x.rank), epsilon)[0]
     return astype(y * _per_channel(scale, y) + _per_channel(bias, y), x.dtype)
 
@@ -142,17 +182,13 @@ def group_norm(
     require(
         num_groups >= 1 and channels % num_groups == 0, f"{channels} channels do not form {num_groups} groups"
     )
-    grouped = reshaped(_stashed(x, stash_type), replaced(x.shape, 1, num_groups, channels // num_groups))
-    y = standardised(grouped, range(2, grouped.rank), epsilon)[0]
-
-    def spread(vector: Tensor) -> Tensor:
-        # Before opset 21 a scale and a bias belong to a whole group.
-        if not context.since(21):
-            return _per_channel(vector, y)
-        require(vector.size == channels, f"{vector.info} has no entry for each of {channels} channels")
-        return reshaped(astype(vector, y.dtype), (*y.shape[1:3], *[1] * (x.rank - 2)))
-
-    return astype(reshaped(y * spread(scale) + spread(bias), x.shape), x.dtype)
+    if x.empty:
+        return x
+    size = channels // num_groups
+    y = _standardised_in_groups(_stashed(x, stash_type), size, epsilon)
+    # Before opset 21 a scale and a bias belong to a whole group.
+    shared = 1 if context.since(21) else size
+    return astype(y * _for_each_channel(scale, y, shared) + _for_each_channel(bias, y, shared), x.dtype)
 
 
 @operator("BatchNormalization", since=7, types=FLOATS)

@@ -7,14 +7,14 @@ const int row = min(wanted, {{ kernel.size(rows - 1) }});
 {% if team > 1 %}
 local {{ T }} shares{{ loop.index0 }}[{{ threads }}];
 {% endif %}
-{{ T }} {{ pass.name }};
+{{ ctype(dtype, pass.result_width) }} {{ pass.name }};
 {
   {{ ctype(dtype, pass.width) }} partial;
   {{ kernel.set("partial", pass.start, pass.width) }}
   for (int step = member; step < {{ kernel.size(pass.steps) }}; step += {{ team }}) {
     {{ kernel.set("partial", pass.combined(pass.term, named("partial", dtype, pass.lane)), pass.width) }}
   }
-  {{ kernel.set(pass.name, pass.across_lanes("partial")) }}
+  {{ kernel.set(pass.name, pass.result("partial"), pass.result_width) }}
   {% if team > 1 %}
   {% set fan = [team, 16] | min %}
   local {{ T }} *shares = shares{{ loop.index0 }} + get_local_id(0) - member;

@@ -1,18 +1,21 @@
 """The reduction workload: a team of work-items reduces a row, then writes what depends on it.
 
-Softmax and the norms are a few such passes over one row, in one kernel.
+Softmax and the norms are a few such passes over one row, in one kernel. Vectors lie along the
+row; on CPUs, where it is the rows that are neighbours in memory, they lie across several.
 """
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpufsa.core import expr
 from gpufsa.core.expr import Expr
-from gpufsa.core.rewrite import Rewriter, substitute
-from gpufsa.core.sizes import Index, Size, ceil_div, hint, product
+from gpufsa.core.rewrite import Rewriter, loads, substitute
+from gpufsa.core.sizes import Index, Size, Var, ceil_div, hint, product
 from gpufsa.workloads.builder import Builder
-from gpufsa.workloads.codegen.block import lane
+from gpufsa.workloads.codegen.block import lane, lane_of, width_of
 from gpufsa.workloads.codegen.writer import Kernel, var
 from gpufsa.workloads.folding import tabulate_constants
 from gpufsa.workloads.groups import Group, extents, points, spread, variables
@@ -21,7 +24,10 @@ from gpufsa.workloads.kinds.elementwise import count_flops, storage_axes, vector
 
 @dataclass(frozen=True)
 class Pass:
-    """One reduction of the row. `term` is a vector of `width` terms at the variable `step`."""
+    """One reduction of the row. `term` is a vector of `width` terms at the variable `step`.
+
+    With `abreast`, each lane belongs to a row of its own, and the result stays a vector.
+    """
 
     name: str
     kind: str
@@ -29,11 +35,18 @@ class Pass:
     steps: Size
     width: int
     lane: Size
+    abreast: bool = False
+
+    @property
+    def result_width(self) -> int:
+        return self.width if self.abreast else 1
 
     def combined(self, a: Expr, b: Expr) -> Expr:
         return expr.apply(expr.COMBINE[self.kind], a, b)
 
-    def across_lanes(self, vector: str) -> Expr:
+    def result(self, vector: str) -> Expr:
+        if self.abreast:
+            return expr.named(vector, self.term.dtype, self.lane)
         names = [f"{vector}.s{i:x}" for i in range(self.width)] if self.width > 1 else [vector]
         parts = [expr.named(name, self.term.dtype) for name in names]
         while len(parts) > 1:
@@ -87,14 +100,17 @@ def build(group: Group, builder: Builder) -> list[Kernel]:
     flops = count_flops(group.body, group.root.size, rows)
     if builder.outline:
         return [builder.writer().render("reduction.cl", [], [], flops)]
-    at_row = spread(outer, var("row", rows))
+    abreast = _rows_abreast(group, builder, axes, outer)
+    rows, within = rows // abreast, lane(abreast)
+    at_row = spread(outer, var("row", rows) * abreast + within)
     passes: list[Pass] = []
     results: dict[Expr, Expr] = {}
     for e in row_reductions(group):
         name = f"reduced{len(passes)}"
-        passes.append(_pass(builder, name, e, substitute(substitute(e.args[0], results), at_row)))
-        results[e] = expr.named(name, e.dtype)
-    body = tabulate_constants(substitute(group.body, results), inner[-1] if inner else None)
+        passes.append(_pass(builder, name, e, substitute(substitute(e.args[0], results), at_row), within))
+        results[e] = expr.named(name, e.dtype, *[within] * (abreast > 1))
+    along = outer[-1] if abreast > 1 else inner[-1] if inner else None
+    body = tabulate_constants(substitute(group.body, results), along)
     width = vector_width(builder, body, columns) if inner and inner[-1] is axes[-1] else 1
     vectors = ceil_div(columns, width)
     column = var("step", vectors) * width + lane(width)
@@ -117,8 +133,25 @@ def build(group: Group, builder: Builder) -> list[Kernel]:
     return [kernel]
 
 
-def _pass(builder: Builder, name: str, e: Expr, term: Expr) -> Pass:
+def _rows_abreast(group: Group, builder: Builder, axes: Sequence[Var], outer: Sequence[Var]) -> int:
+    """How many rows one vector takes, as for an instance norm of channels-last data."""
+    if not (builder.target.is_cpu and outer and outer[-1] is axes[-1]):
+        return 1
+    last, largest = outer[-1], max(loads(group.body), key=lambda load: hint(load.attr.size), default=None)
+    if largest is None or not isinstance(last.extent, int) or builder.storage.stride(largest, last) != 1:
+        return 1
+    if any(builder.storage.stride(largest, v) == 1 for e in row_reductions(group) for v in e.attr[1]):
+        return 1
+    width = min(vector_width(builder, e, last.extent) for e in (group.body, *row_reductions(group)))
+    return math.gcd(width, last.extent)
+
+
+def _pass(builder: Builder, name: str, e: Expr, term: Expr, row_lane: Size) -> Pass:
     summed = variables(map(Index.of, e.attr[1]))
+    if lane_of(row_lane):
+        length = product(extents(summed))
+        term = substitute(term, spread(summed, var("step", length)))
+        return Pass(name, e.attr[0], term, length, width_of(row_lane), row_lane, abreast=True)
     along = [v for v in summed if builder.storage.is_contiguous(term, v)][-1:]
     summed = [v for v in summed if v not in along] + along
     length = product(extents(summed))
