@@ -79,8 +79,14 @@ def is_tiled(tensor: Tensor) -> bool:
         return False
     if not (tensor.dtype.is_float or byte_factors(tensor.a, tensor.b, variables(tensor.summed))):
         return False
-    columns = product(extents(Product.of(tensor).n))
-    return isinstance(columns, Index) or columns >= 4
+    parts = Product.of(tensor)
+    _, rows, columns, depth = parts.sizes
+    if isinstance(columns, Index) or columns >= 4:
+        return True
+    # A last convolution, down to an image or a waveform, leaves most of a tile empty. That still
+    # costs less than finding the windows anew for each sum.
+    windows = len(parts.k) > 1 and not parts.batch and hint(depth) >= 32
+    return windows and (isinstance(rows, Index) or rows >= 128)
 
 
 @dataclass(eq=False)

@@ -26,6 +26,7 @@ def convolution(m):
     x = m.input(floats(2, 3, 5, 7), ["n", 3, "h", "w"])
     y = m.add("Relu", m.add("Conv", x, floats(12, 3, 3, 3) / 5, floats(12), pads=[1, 0, 2, 1]))
     m.add("Conv", y, floats(10, 6, 2, 1) / 3, group=2, strides=[2, 1])
+    m.add("Conv", y, floats(1, 12, 1, 3) / 6)
 
 
 @case

@@ -37,6 +37,32 @@ def test_portable_gpu_schedules(ranks):
     assert {"product_gpu", "product_direct"} <= templates
 
 
+def down_to_few_channels():
+    model = Model()
+    x = model.add("Conv", model.input(floats(2, 3, 9, 11), ["n", 3, "h", 11]), floats(32, 3, 1, 1))
+    for channels in (1, 3):
+        y = model.add("Conv", x, floats(channels, 32, 3, 3) / 17, floats(channels), pads=[1] * 4)
+        model.add("Tanh", model.add("Mul", y, floats(channels, 1, 1)))
+    model.add("Conv", model.input(floats(1, 5, 141)), model.input(floats(1, 5, 7)))
+    return model
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_convolutions_down_to_few_channels_are_products(device, precision):
+    ranks = slice(0, None, 6) if precision == "fp32" else slice(1)
+    options = {"device": device, "precision": precision, "tolerance": TOLERANCES[precision], "ranks": ranks}
+    assert not {"reduction", "elementwise"} & check_every_schedule(down_to_few_channels(), **options)
+
+
+def test_integer_convolutions_down_to_few_channels(device):
+    model, random = Model(), np.random.default_rng(0)
+    x = model.input(random.integers(0, 256, (1, 8, 12, 13), np.uint8))
+    for channels in (1, 2):
+        weights = random.integers(0, 256, (channels, 8, 3, 3), np.uint8)
+        model.add("ConvInteger", x, weights, np.uint8(7), np.uint8(130), pads=[1] * 4)
+    model.check(device=device)
+
+
 def test_shared_local_memory_is_not_used():
     model = awkward()
     kernels = launches(model.check(device=as_gpu(dedicated_local=False), atol=1e-3), model.feeds)
