@@ -108,7 +108,10 @@ class InferenceSession:
         results = self._runner.run(feeds)
         if names:
             results = [results[self._outputs[name]] for name in names]
-        return deliver(results, list(feeds.values()), queue, on_device)
+        outputs = deliver(results, list(feeds.values()), queue, on_device)
+        if on_device:
+            queue.cl.flush()  # A driver need not start on anything before that.
+        return outputs
 
     def close(self) -> None:
         """Wait for runs under way, and free the model's memory. Outputs already returned stay valid."""

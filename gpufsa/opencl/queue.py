@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyopencl as cl
@@ -87,17 +87,21 @@ class Queue:
             raise InputError("A pyopencl array is from another context: create it on the session's queue.")
         if not array.flags.c_contiguous:
             raise InputError("A pyopencl array is not contiguous in row-major order.")
-        if array.queue is not None and array.queue != self.cl:
-            array.queue.finish()
-        elif array.queue is None:
+        dtype, whole = DataType.from_numpy(array.dtype), cast(Any, array.base_data)
+        if not array.size:
+            return self.empty(array.shape, dtype)
+        ours = array.queue is not None and array.queue == self.cl
+        if ours and not array.offset:
+            return TensorHandle(whole, array.shape, dtype)
+        # Another queue may write to its array, or reuse the buffer, before our launches have read it.
+        # It makes the copy itself, and not into our pool, whose buffers may still be in use here.
+        handle = TensorHandle(self.allocate(array.nbytes), array.shape, dtype)
+        if not ours:
             array.finish()
-        dtype = DataType.from_numpy(array.dtype)
-        if array.size and not array.offset:
-            return TensorHandle(array.base_data, array.shape, dtype)
-        handle = self.empty(array.shape, dtype)
-        if array.size:
-            whole: Any = array.base_data
-            cl.enqueue_copy(self.cl, handle.buffer, whole, src_offset=array.offset, byte_count=array.nbytes)
+        queue = array.queue or self.cl
+        cl.enqueue_copy(queue, handle.buffer, whole, src_offset=array.offset, byte_count=array.nbytes)
+        if not ours:
+            queue.finish()
         return handle
 
     def download(self, handle: TensorHandle, into: Any = None) -> Any:

@@ -225,3 +225,21 @@ def test_bools_whose_bytes_are_neither_0_nor_1():
     model.add("Not", flags)
     truth = np.resize([True, False, True, True, False], 40)
     assert_close(model.session().run(None, model.feeds), [np.array(truth.nonzero()), ~truth])
+
+
+def test_an_output_fed_to_another_session_may_be_dropped_at_once():
+    """Its buffer returns to the first session's pool while the second has yet to read it."""
+    first, second = Model(), Model()
+    first.add("Neg", first.input(floats(256, 256)))
+    x = y = second.input(floats(256, 256))
+    for _ in range(20):
+        y = second.add("Tanh", second.add("MatMul", y, floats(256, 256) / 32))
+    second.add("Add", x, y)
+    producer, consumer = first.session(), second.session()
+    inputs = [floats(256, 256, seed=seed) for seed in range(6)]
+    outputs = [
+        consumer.run(None, {"x0": producer.run(None, {"x0": x}, on_device=True)[0]}, on_device=True)[0]
+        for x in inputs
+    ]
+    for x, output in zip(inputs, outputs, strict=True):
+        np.testing.assert_allclose(output.get(), second.expected({"x0": -x})[0], atol=1e-4)
