@@ -114,15 +114,24 @@ def rms_norm(
     return astype(y * astype(scale, y.dtype), scale.dtype)
 
 
-def _per_channel(vector: Tensor, x: Tensor) -> Tensor:
-    """A vector with an entry for each channel of x, in x's type and shaped to broadcast."""
+def _group_size(x: Tensor, groups: Size) -> Size:
+    return 1 if same(x.shape[1], 0) else x.shape[1] // groups
+
+
+def _per_channel(vector: Tensor, x: Tensor, groups: Size | None = None) -> Tensor:
+    """A vector with an entry for each channel of x, or each of some groups, shaped to broadcast."""
     require(x.rank >= 2, f"the input {x.info} has no channel axis")
-    require(vector.size == x.shape[1], f"{vector.info} has no entry for each of {x.shape[1]} channels")
-    return along(astype(vector, x.dtype), 1, x.rank)
+    count = x.shape[1] if groups is None else groups
+    require(vector.size == count, f"{vector.info} has no entry for each of {count} channels")
+    entries = astype(vector, x.dtype)
+    if same(count, x.shape[1]):
+        return along(entries, 1, x.rank)
+    return along(Map([x.shape[1]], lambda i: entries[i[0] // _group_size(x, count)]), 1, x.rank)
 
 
-def _standardised_in_groups(x: Tensor, size: Size, epsilon: float) -> Tensor:
-    """Standardise each `size` channels together. Channels are summed first, which suits any layout."""
+def _standardised_in_groups(x: Tensor, groups: Size, epsilon: float) -> Tensor:
+    """Standardise groups of channels. Each channel is summed first, which suits any layout."""
+    size = _group_size(x, groups)
 
     def group_mean(values: Tensor) -> Tensor:
         means = mean(values, range(2, x.rank))
@@ -138,14 +147,6 @@ def _standardised_in_groups(x: Tensor, size: Size, epsilon: float) -> Tensor:
     return result
 
 
-def _for_each_channel(vector: Tensor, y: Tensor, size: Size) -> Tensor:
-    """A vector with an entry for each group of `size` channels of y, shaped to broadcast."""
-    groups = y.shape[1] // size
-    require(vector.size == groups, f"{vector.info} has no entry for each of {groups} channels")
-    entries = along(astype(vector, y.dtype), 0, 1)
-    return along(Map([y.shape[1]], lambda i: entries[i[0] // size]), 1, y.rank)
-
-
 def _before_grouping(x: Tensor) -> Tensor | None:
     """PyTorch writes a group norm as an instance norm of a reshape. This is what was reshaped."""
     if not isinstance(x, Reshaped) or x.empty or min(x.rank, x.original.rank) < 3:
@@ -157,13 +158,12 @@ def _before_grouping(x: Tensor) -> Tensor | None:
 
 @operator("InstanceNormalization", since=6, types=FLOATS)
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    if (whole := _before_grouping(x)) is not None:
-        size = whole.shape[1] // x.shape[1]
-        y = _standardised_in_groups(widened(whole), size, epsilon)
-        y = y * _for_each_channel(scale, y, size) + _for_each_channel(bias, y, size)
-        return reshaped(astype(y, x.dtype), x.shape)
-    y = standardised(x, range(2, x.rank), epsilon)[0]
-    return astype(y * _per_channel(scale, y) + _per_channel(bias, y), x.dtype)
+    if (whole := _before_grouping(x)) is None:
+        y, groups = standardised(x, range(2, x.rank), epsilon)[0], None
+    else:
+        y, groups = _standardised_in_groups(widened(whole), x.shape[1], epsilon), x.shape[1]
+    y = y * _per_channel(scale, y, groups) + _per_channel(bias, y, groups)
+    return reshaped(astype(y, x.dtype), x.shape)
 
 
 @operator("GroupNormalization", types=FLOATS)
@@ -182,13 +182,10 @@ def group_norm(
     require(
         num_groups >= 1 and channels % num_groups == 0, f"{channels} channels do not form {num_groups} groups"
     )
-    if x.empty:
-        return x
-    size = channels // num_groups
-    y = _standardised_in_groups(_stashed(x, stash_type), size, epsilon)
+    y = _standardised_in_groups(_stashed(x, stash_type), num_groups, epsilon)
     # Before opset 21 a scale and a bias belong to a whole group.
-    shared = 1 if context.since(21) else size
-    return astype(y * _for_each_channel(scale, y, shared) + _for_each_channel(bias, y, shared), x.dtype)
+    groups = None if context.since(21) else num_groups
+    return astype(y * _per_channel(scale, y, groups) + _per_channel(bias, y, groups), x.dtype)
 
 
 @operator("BatchNormalization", since=7, types=FLOATS)

@@ -67,3 +67,17 @@ def test_an_instance_norm_of_a_reshape_is_one_kernel_and_checks_its_scale():
     assert len(launches(model.check(), model.feeds)) == 1
     with pytest.raises(gpufsa.Error, match="each of 8 channels"):
         flattened(4).session()
+
+
+@pytest.mark.parametrize("opset", [18, 21])
+@pytest.mark.parametrize("shape", [(0, 4, 3), (2, 4, 0), (2, 0, 3)], ids=str)
+def test_a_group_norm_of_nothing_still_checks_its_scale(shape, opset):
+    def run(entries):
+        model = Model(opset)
+        scale = floats(entries)
+        model.add("GroupNormalization", model.input(floats(*shape)), scale, scale, num_groups=2)
+        return model.session().run(None, model.feeds)[0]
+
+    assert run(shape[1] if opset == 21 else 2).shape == shape
+    with pytest.raises(gpufsa.Error, match="no entry for each"):
+        run(3)
