@@ -90,19 +90,20 @@ class Queue:
         dtype, whole = DataType.from_numpy(array.dtype), cast(Any, array.base_data)
         if not array.size:
             return self.empty(array.shape, dtype)
-        ours = array.queue is not None and array.queue == self.cl
-        if ours and not array.offset:
-            return TensorHandle(whole, array.shape, dtype)
+        span: Any = {"src_offset": array.offset, "byte_count": array.nbytes}
+        if array.queue is not None and array.queue == self.cl:
+            if not array.offset:
+                return TensorHandle(whole, array.shape, dtype)
+            handle = self.empty(array.shape, dtype)
+            cl.enqueue_copy(self.cl, handle.buffer, whole, **span)
+            return handle
         # Another queue may write to its array, or reuse the buffer, before our launches have read it.
         # It makes the copy itself, and not into our pool, whose buffers may still be in use here.
-        handle = TensorHandle(self.allocate(array.nbytes), array.shape, dtype)
-        if not ours:
-            array.finish()
-        queue = array.queue or self.cl
-        cl.enqueue_copy(queue, handle.buffer, whole, src_offset=array.offset, byte_count=array.nbytes)
-        if not ours:
-            queue.finish()
-        return handle
+        queue, buffer = array.queue or self.cl, self.allocate(array.nbytes)
+        array.finish()
+        cl.enqueue_copy(queue, buffer, whole, **span)
+        queue.finish()
+        return TensorHandle(buffer, array.shape, dtype)
 
     def download(self, handle: TensorHandle, into: Any = None) -> Any:
         array = np.empty(handle.shape, handle.dtype.numpy) if into is None else into

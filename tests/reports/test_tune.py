@@ -12,8 +12,7 @@ from tests.harness import Model, floats, launches
 
 
 @pytest.fixture
-def model(tmp_path, monkeypatch):
-    monkeypatch.setenv("GPUFSA_CACHE_DIR", str(tmp_path))
+def model():
     model = Model()
     model.add("MatMul", model.input(floats(40, 64)), floats(64, 48))
     return model

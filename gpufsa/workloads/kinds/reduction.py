@@ -108,7 +108,7 @@ def build(group: Group, builder: Builder) -> list[Kernel]:
     for e in row_reductions(group):
         name = f"reduced{len(passes)}"
         passes.append(_pass(builder, name, e, substitute(substitute(e.args[0], results), at_row), within))
-        results[e] = expr.named(name, e.dtype, *[within] * (abreast > 1))
+        results[e] = expr.named(name, e.dtype, within)
     along = outer[-1] if abreast > 1 else inner[-1] if inner else None
     body = tabulate_constants(substitute(group.body, results), along)
     width = vector_width(builder, body, columns) if inner and inner[-1] is axes[-1] else 1
