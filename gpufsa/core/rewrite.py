@@ -66,6 +66,8 @@ class Rewriter:
         return self._done[id(item)][1]
 
     def _rebuild(self, item: Any) -> Any:
+        if (atom := atom_of(item)) is not None:
+            return self(atom)
         if isinstance(item, Index):
             terms: list[Any] = []
             for monomial, coefficient in item.terms:

@@ -51,22 +51,29 @@ class Scope:
 class Atom:
     """An integer that polynomials treat as indivisible."""
 
+    free: frozenset[Atom] = NOTHING
+    scope: Scope | None = None
+    # Varying atoms differ between work-items; the others are known on the host.
+    varying = False
+    # Whether there is an expression inside, as in an index that is read from a tensor.
+    from_data = False
+    # The tensors that those expressions load.
+    tensors: frozenset[Any] = NOTHING
+    # Its atoms written out as a tree: what evaluating it costs.
+    cost = 1
+    least: int | None = None
+    bounds: Bounds = (None, None)
+
     def __init__(self, args: tuple[Any, ...] = ()) -> None:
         self.serial = next(_serials)
         self.args = args
-        nodes = [a for a in args if not isinstance(a, int)]
-        self.free: frozenset[Atom] = NOTHING.union(*(a.free for a in nodes))
-        self.scope: Scope | None = next((a.scope for a in nodes if a.scope), None)
-        # Varying atoms differ between work-items; the others are known on the host.
-        self.varying: bool = any(a.varying for a in nodes)
-        # Whether there is an expression inside, as in an index that is read from a tensor.
-        self.from_data: bool = any(a.from_data for a in nodes)
-        # The tensors that those expressions load.
-        self.tensors: frozenset[Any] = NOTHING.union(*(a.tensors for a in nodes))
-        # Its atoms written out as a tree: what evaluating it costs.
-        self.cost: int = 1 + sum(atom.cost for a in args if isinstance(a, Index) for atom in a.atoms())
-        self.least: int | None = None
-        self.bounds: Bounds = (None, None)
+        for a in args:
+            if not isinstance(a, int):
+                self.free, self.tensors = self.free | a.free, self.tensors | a.tensors
+                self.scope = self.scope or a.scope
+                self.varying, self.from_data = self.varying or a.varying, self.from_data or a.from_data
+            if isinstance(a, Index):
+                self.cost += sum(atom.cost for atom in a.atoms())
 
     def rebuild(self, args: tuple[Any, ...]) -> Size:
         """The same operation on other arguments."""

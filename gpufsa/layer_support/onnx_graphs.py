@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -18,9 +19,10 @@ from gpufsa.core.types import DataType
 def constant_from(tensor: Any) -> Constant:
     """A constant that reads a large ONNX tensor only when its data is needed."""
     dtype = DataType.from_onnx(int(tensor.dtype))
-    if tensor.size <= SMALL and dtype is not DataType.STRING:
+    shape = tensor.shape.numpy()
+    if math.prod(shape) <= SMALL and dtype is not DataType.STRING:
         return constant(np.array(tensor.numpy()), dtype)
-    return Constant(tensor.shape.numpy(), dtype, tensor.numpy)
+    return Constant(shape, dtype, tensor.numpy)
 
 
 def declare(value: Value, source: ir.Value) -> None:

@@ -117,6 +117,10 @@ class Definition:
         return [p for p in self.parameters.values() if p.kind is not p.KEYWORD_ONLY]
 
     @cached_property
+    def _required(self) -> list[str]:
+        return [p.name for p in self.parameters.values() if p.kind is p.KEYWORD_ONLY and p.default is p.empty]
+
+    @cached_property
     def _host_forms(self) -> dict[str, str]:
         forms = {}
         for parameter in self._inputs:
@@ -155,9 +159,8 @@ class Definition:
             raise ModelError(f"it takes at most {len(self._inputs)} inputs, not {len(inputs)}")
         if "context" in self.parameters:
             keywords["context"] = context
-        for name, parameter in self.parameters.items():
-            required = parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty
-            if required and name not in keywords:
+        for name in self._required:
+            if name not in keywords:
                 raise ModelError(f"the attribute {name!r} is missing")
         return self.function(*arguments, **keywords)
 
