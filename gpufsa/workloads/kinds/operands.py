@@ -136,7 +136,9 @@ class Operands:
 
         def read() -> Any:
             data = np.zeros(padded, stored.numpy)
-            data[:, :k, :n] = evaluate(table).reshape(batches, k, n)
+            values = evaluate(table)
+            # Splitting axes always gives a view, whereas joining those of `values` would copy them.
+            data[:, :k, :n].reshape(values.shape)[...] = values
             return arrange(data)
 
         shape = shape or arrange(np.broadcast_to(np.False_, padded)).shape
