@@ -10,7 +10,7 @@ import onnxruntime
 
 import gpufsa
 from benchmarks import contenders
-from benchmarks.timing import median_ms, relative_error
+from benchmarks.timing import added_ms, median_ms, relative_error
 
 # A model gets at least this many rounds, and more while its seconds last.
 ROUNDS, SECONDS = 15, 60
@@ -41,6 +41,8 @@ def measure(models: Sequence[str], zoo: Path, provider: bool) -> list[Any]:
         for contender, (_run, output) in ready.items():
             row = {"model": name, "precision": "fp32", "batch": 1, "contender": contender}
             row |= contenders.memory_mb(session) if contender == "gpufsa" else {}
+            if contender == "provider":
+                row["adds_ms"] = added_ms(ready["provider"][0], ready["gpufsa"][0], SECONDS / 4)
             rows.append(
                 row | {"ms": float(np.median(times[contender])), "error": relative_error(output, expected)}
             )

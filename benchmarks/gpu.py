@@ -24,7 +24,7 @@ import numpy as np
 import gpufsa
 from benchmarks import contenders
 from benchmarks.contenders import Feeds, Prepared
-from benchmarks.timing import median_ms, relative_error
+from benchmarks.timing import added_ms, median_ms, relative_error
 
 BATCHES = (1, 32)
 LARGE_BATCH = 320
@@ -149,10 +149,13 @@ def _export(name: str, folder: Path) -> None:
 def _timed(entries: Sequence[Entry], folder: Path) -> list[Any]:
     prepared = [ready() if callable(ready) else ready for _, ready in entries]
     rounds = [[median_ms(run) for run, _ in prepared] for _ in range(ROUNDS)]
-    rows = []
-    for (row, _), (_, output), times in zip(entries, prepared, zip(*rounds, strict=True), strict=True):
+    rows, latest = [], {}
+    for (row, _), (run, output), times in zip(entries, prepared, zip(*rounds, strict=True), strict=True):
         error = relative_error(output, np.load(folder / f"{row['model']}-{row['batch']}.npy"))
         rows.append(row | {"ms": statistics.median(times), "error": error})
+        latest[row["contender"]] = run
+        if row["contender"] == "provider":
+            rows[-1]["adds_ms"] = added_ms(run, latest["numpy"], 0.4)
     return rows
 
 

@@ -45,6 +45,7 @@ def table(cases: Cases, peer: str, headline: tuple[str, ...]) -> str:
         peer,
         "ratio",
         *others,
+        "provider adds",
         "error",
         "weights MB",
         "scratch MB",
@@ -52,6 +53,7 @@ def table(cases: Cases, peer: str, headline: tuple[str, ...]) -> str:
     lines = [head, ["---"] * 2 + ["---:"] * (len(head) - 2)]
     for key, case in cases.items():
         ms = [f"{case[name]['ms']:.2f}" if name in case else "" for name in ("gpufsa", peer, *others)]
+        ms.append(f"{case['provider']['adds_ms']:+.2f}" if "provider" in case else "")
         own = case.get("gpufsa")
         facts = [f"{own['error']:.0e}", f"{own['weights_mb']:.0f}", f"{own['scratch_mb']:.1f}"] if own else []
         lines.append([*map(str, key), *ms[:2], f"{over[key]:.2f}" if key in over else "", *ms[2:], *facts])

@@ -176,6 +176,8 @@ class Runner:
                 read[id(data[tensor])] = on_host(self.factory.queue, data[tensor])
             return read[id(data[tensor])]
 
+        if stage.variants and stage.variants[0].executable.untried:
+            del stage.variants[0]
         for position, variant in enumerate(stage.variants):
             bound = dict(sizes)
             if self._fits(variant, arriving, bound, data, contents):

@@ -84,6 +84,8 @@ class DataType(enum.Enum):
     def from_numpy(dtype: Any) -> DataType:
         """The plain (not quantised) type that a NumPy type holds."""
         dtype = np.dtype(dtype)
+        if known := _BY_NUMPY.get(dtype):
+            return known
         if dtype.kind in "US":
             return DataType.STRING
         if not dtype.isnative:

@@ -33,7 +33,9 @@ def identity(device: Any) -> list[str]:
 
 
 def entry(device: Any, source: str, options: Sequence[str]) -> Path:
-    key = repr([identity(device), list(options), os.environ.get("PYOPENCL_BUILD_OPTIONS"), source])
+    # pyopencl adds options: those in this variable, and the path of its headers.
+    added = [os.environ.get("PYOPENCL_BUILD_OPTIONS"), cl.__file__]
+    key = repr([identity(device), list(options), added, source])
     return cache_folder() / f"programs-v{FORMAT}" / hashlib.sha256(key.encode()).hexdigest()
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,6 +19,8 @@ from gpufsa.core.types import DataType
 from gpufsa.opencl.device import Device
 
 MAX_IDLE_BYTES = 64 << 20
+# Kernels may not read the first kind, and the second may be misaligned or freed before they do.
+_NOT_IN_PLACE: Any = cl.mem_flags.WRITE_ONLY | cl.mem_flags.USE_HOST_PTR
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +47,7 @@ class Queue:
         at_once = cl.mem_flags.ALLOC_HOST_PTR if device.cl.type & cl.device_type.CPU else 0
         self._flags: Any = cl.mem_flags.READ_WRITE | at_once
         self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(self.cl, self._flags))
+        self._blank = functools.lru_cache(256)(functools.partial(_blank_array, self.cl))
 
     def _checked(self, nbytes: int) -> int:
         limit = self.device.target.max_allocation
@@ -56,7 +61,9 @@ class Queue:
 
     def empty(self, shape: Sequence[int], dtype: DataType) -> TensorHandle:
         nbytes = self._checked(math.prod(shape) * dtype.itemsize)
-        return TensorHandle(self._pool.allocate(nbytes), tuple(shape), dtype)
+        # The pool rounds sizes up, by as much as a sixteenth.
+        pooled = nbytes + nbytes // 16 < self.device.target.max_allocation
+        return TensorHandle((self._pool if pooled else self).allocate(nbytes), tuple(shape), dtype)
 
     def pinned(self, shape: Sequence[int], dtype: Any) -> Any:
         """A NumPy array in page-locked memory, which a GPU reads several times faster."""
@@ -90,10 +97,15 @@ class Queue:
         dtype, whole = DataType.from_numpy(array.dtype), cast(Any, array.base_data)
         if not array.size:
             return self.empty(array.shape, dtype)
+        is_buffer = hasattr(whole, "flags")
+        in_order = array.queue is not None and array.queue == self.cl
+        readable = in_order and not (is_buffer and whole.flags & _NOT_IN_PLACE)
+        if readable and not array.offset:
+            return TensorHandle(whole, array.shape, dtype)
+        if not is_buffer:
+            raise InputError("An array in shared virtual memory must be whole, and on the session's queue.")
         span: Any = {"src_offset": array.offset, "byte_count": array.nbytes}
-        if array.queue is not None and array.queue == self.cl:
-            if not array.offset:
-                return TensorHandle(whole, array.shape, dtype)
+        if readable:
             handle = self.empty(array.shape, dtype)
             cl.enqueue_copy(self.cl, handle.buffer, whole, **span)
             return handle
@@ -119,7 +131,10 @@ class Queue:
 
     def as_array(self, handle: TensorHandle) -> Any:
         """The tensor as a pyopencl array, with no copy."""
-        return pyopencl.array.Array(self.cl, handle.shape, handle.dtype.numpy, data=handle.buffer)
+        # Constructing one takes as long as four launches.
+        array = copy.copy(self._blank(handle.shape, handle.dtype))
+        array.base_data, array.events = handle.buffer, []
+        return array
 
     def finish(self) -> None:
         self.cl.finish()
@@ -137,6 +152,13 @@ class Queue:
         """Finish, and keep no buffer from now on. Tensors already handed out stay valid."""
         self.finish()
         self._pool.stop_holding()
+
+
+def _blank_array(queue: Any, shape: tuple[int, ...], dtype: DataType) -> Any:
+    """A pyopencl array that has yet to be given its buffer."""
+    array = pyopencl.array.Array(queue, shape, dtype.numpy, allocator=cast(Any, lambda _: None))
+    array.allocator = None
+    return array
 
 
 def _bytes_of(array: Any) -> Any:

@@ -148,6 +148,11 @@ class Executable:
         self._bound: Mapping[Symbol, int] | None = None
         self._shapes: dict[Tensor, tuple[int, ...]] = {}
 
+    @property
+    def untried(self) -> bool:
+        """Whether no run has ended well yet. Such a one may plan again, for the sizes it was made for."""
+        return self._planner is not None and bool(self.plan.kernels)
+
     def unbind(self) -> None:
         self._bound = None
 
@@ -192,17 +197,20 @@ class Executable:
     def _first_run(
         self, sizes: Mapping[Symbol, int], inputs: Mapping[Tensor, TensorHandle]
     ) -> dict[Tensor, TensorHandle]:
-        # Later on the planner is of no use: its symbols have gone on to other values.
         planner, self._planner = self._planner, None
         assert planner is not None
-        while True:
-            try:
-                return self.run(sizes, inputs)
-            except _Refused as error:
-                following = planner.without(error.kernel, built=True)
-                if following is None:
-                    raise
-                self._load(following)
+        try:
+            while True:
+                try:
+                    return self.run(sizes, inputs)
+                except _Refused as error:
+                    following = planner.without(error.kernel, built=True)
+                    if following is None:
+                        raise
+                    self._load(following)
+        except BaseException:
+            self._planner = planner
+            raise
 
     def _enqueue(self, sizes: Mapping[Symbol, int]) -> None:
         queue, trace, enqueue = self.workspace.queue.cl, self.workspace.trace, cl.enqueue_nd_range_kernel

@@ -15,7 +15,6 @@ from gpufsa.core.division import divisions, flatten
 from gpufsa.core.expr import Expr
 from gpufsa.core.rewrite import Rewriter, loads_of, walk
 from gpufsa.core.sizes import Index, Size, Var, by_varying, hint, same
-from gpufsa.core.target import Target
 from gpufsa.core.tensor import SMALL, Contraction, Decoded, Map, Result, Softmax, Tensor, ancestors
 from gpufsa.workloads.folding import inlined, with_literals
 from gpufsa.workloads.groups import (
@@ -32,8 +31,8 @@ MAX_MEMBERS = 160
 MAX_NODES = 240
 # Reshapes and transposes in turn double an index each time.
 MAX_DIVISIONS = 200
-# Of a kernel's arguments, this many are left for sizes.
-SIZE_ARGUMENTS = 64
+# Half of the arguments that any device takes. Sizes and checks seldom need the rest.
+MAX_BUFFERS = 64
 _MOVES = {"load", "const", "index", "test", "select", "cast", "bitcast", "check"}
 _CHEAP = _MOVES | {"add", "sub", "mul", "neg", "abs", "maximum", "minimum", "where"}
 _CHEAP |= {"lt", "le", "eq", "and", "or", "xor", "not"}
@@ -42,10 +41,10 @@ _CHEAP |= {"lt", "le", "eq", "and", "or", "xor", "not"}
 class Facts:
     """What the rules need to know about a graph of primitives."""
 
-    def __init__(self, outputs: Sequence[Tensor], target: Target, room: int = 1) -> None:
+    def __init__(self, outputs: Sequence[Tensor], room: int, max_buffers: int) -> None:
         self.outputs = set(outputs)
         self.max_members, self.max_nodes = MAX_MEMBERS * room, MAX_NODES * room
-        self.max_buffers = min(target.max_parameter_bytes // 8 - SIZE_ARGUMENTS, 64)
+        self.max_buffers = max_buffers
         self.order = ancestors(outputs, lambda t: t.constant or t.empty)
         self.readers: dict[Tensor, list[Tensor]] = defaultdict(list)
         # The most recent reduction or contraction behind each tensor.
@@ -252,9 +251,13 @@ class Fusion:
     """The groups that compute some outputs, in running order, and why each root is stored."""
 
     def __init__(
-        self, outputs: Sequence[Tensor], target: Target, across_layers: bool = True, room: int = 1
+        self,
+        outputs: Sequence[Tensor],
+        across_layers: bool = True,
+        room: int = 1,
+        max_buffers: int = MAX_BUFFERS,
     ) -> None:
-        self.facts = Facts(outputs, target, room)
+        self.facts = Facts(outputs, room, max_buffers)
         self.across_layers = across_layers
         self.reasons: dict[Tensor, str] = {}
         self.groups: list[Group | RoutineGroup] = []

@@ -15,7 +15,7 @@ from gpufsa.workloads import folding
 from gpufsa.workloads.attention import Attention, fuse_attention
 from gpufsa.workloads.builder import ROUTINES, Builder, Chooser
 from gpufsa.workloads.codegen.writer import Kernel
-from gpufsa.workloads.fusion import Fusion
+from gpufsa.workloads.fusion import MAX_BUFFERS, Fusion
 from gpufsa.workloads.groups import Group, RoutineGroup, layers_of
 from gpufsa.workloads.kinds import (
     attention,
@@ -61,7 +61,16 @@ class Plan:
 def make_plan(outputs: Sequence[Tensor], target: Target, options: Options) -> Plan:
     """Plan the outputs, which are stored row-major. Inputs and constants among them need no kernel."""
     outputs = tuple(dict.fromkeys(t for t in outputs if not (t.constant or isinstance(t, Input))))
-    fusion = Fusion(outputs, target, options.fusion, options.room)
+    # How many sizes a kernel takes is known only once it is written.
+    for max_buffers in (MAX_BUFFERS, MAX_BUFFERS // 4, MAX_BUFFERS // 16):
+        plan = _plan(outputs, target, options, max_buffers)
+        if all(kernel.parameters <= target.max_parameter_bytes // 8 for kernel in plan.kernels):
+            break
+    return plan
+
+
+def _plan(outputs: tuple[Tensor, ...], target: Target, options: Options, max_buffers: int) -> Plan:
+    fusion = Fusion(outputs, options.fusion, options.room, max_buffers)
     builder = (OutlineBuilder if options.outline else Builder)(
         target, Storage(), options.precision, chooser=options.chooser
     )

@@ -115,7 +115,7 @@ class Sketch:
             return Status(False, f"{op} cannot fuse: the sketch already holds a product."), {}
         # One operator may need several kernels of its own. What must not be stored is an earlier one.
         tolerated = set(raws).union(*(self._stored[x] for x in inputs if x))
-        reasons = Fusion(raws, self.target, room=ROOM).reasons
+        reasons = Fusion(raws, room=ROOM).reasons
         for tensor, reason in reasons.items():
             if tensor in earlier and tensor not in tolerated:
                 return Status(False, f"{op} cannot fuse with the {tensor.layer} before it: {reason}."), {}

@@ -13,7 +13,7 @@ from gpufsa.backend.loader import load
 from gpufsa.core.tensor import MAX_ELEMENTS
 from gpufsa.layer_support.analysis import Analysis
 from tests.graphs import ints, residual_chain
-from tests.harness import Model, as_gpu, assert_close, floats, launches
+from tests.harness import Model, as_gpu, assert_close, floats
 
 # The cap comes after the first run, since a GPU driver reserves far more addresses than it uses.
 UNDER_A_CAP = """
@@ -115,13 +115,18 @@ def test_indices_and_sizes_that_double_at_each_layer():
     model.check(model.feeds | {"x1": floats(33)})
 
 
-def test_wide_layers_keep_to_128_arguments():
+@pytest.mark.parametrize("many", ["buffers", "sizes"])
+def test_wide_layers_keep_to_128_arguments(many):
     model = Model()
-    parts = [model.input(floats(2, 3, seed=i)) for i in range(150)]
+    if many == "buffers":
+        parts = [model.input(floats(2, 3, seed=i)) for i in range(150)]
+        model.add("Sum", *parts)
+    else:
+        parts = [model.input(floats(2, 2 + i), ["batch", f"n{i}"]) for i in range(40)]
     model.add("Concat", *parts, axis=1)
-    model.add("Sum", *parts)
     session = model.check(device=as_gpu(max_parameter_bytes=1024))
-    assert max(len(kernel.arguments) for kernel in launches(session, model.feeds)) <= 128
+    (executable,) = session._factory.workspace.executables
+    assert max(launch.kernel.num_args for launch in executable._launches) <= 128
 
 
 @pytest.mark.long

@@ -24,7 +24,9 @@ class Watch:
     def allocate(self, queue, nbytes):
         nbytes = queue._checked(nbytes)
         poison = np.full(nbytes + 2 * self._band, POISON, np.uint8)
-        whole = cl.Buffer(queue.device.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=poison)
+        # Written through the queue: NVIDIA keeps a buffer's initial contents, bands and all, on the host.
+        whole = cl.Buffer(queue.device.context, cl.mem_flags.READ_WRITE, poison.size)
+        cl.enqueue_copy(queue.cl, whole, poison)
         if not self._band:
             return whole
         part = whole.get_sub_region(self._band, nbytes)

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pyopencl as cl
 import pytest
 
@@ -53,6 +54,16 @@ def test_work_groups_shrink_until_the_driver_launches_them(monkeypatch):
     assert max(k.local_size[0] for k in launches(model.session(device=as_gpu()), model.feeds)) > 32
     limit_launches(monkeypatch, 32)
     assert max(k.local_size[0] for k in launches(model.check(device=as_gpu()), model.feeds)) <= 32
+
+
+def test_work_groups_still_shrink_after_a_first_run_that_was_too_large(monkeypatch):
+    model = Model()
+    model.add("Cast", model.input(np.arange(500).astype("u1"), ["n"]), to=1)
+    session = model.session(device=as_gpu(max_allocation=1 << 16))
+    limit_launches(monkeypatch, 32)
+    with pytest.raises(gpufsa.DeviceError, match="120,000 bytes"):
+        session.run(None, {"x0": np.ones(30_000, "u1")})
+    assert_close(session.run(None, model.feeds), model.expected())
 
 
 def test_a_launch_that_fails_later_is_an_error_and_the_next_run_is_right(monkeypatch):

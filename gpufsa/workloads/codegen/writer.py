@@ -78,6 +78,11 @@ class Kernel:
         return [a for a in self.arguments if isinstance(a, Tensor)]
 
     @property
+    def parameters(self) -> int:
+        """How many it has in C. None takes more than eight bytes."""
+        return sum(1 + isinstance(a, Check) for a in self.arguments) + (self.turns is not None)
+
+    @property
     def listing(self) -> str:
         """The source, under a comment that names its layers."""
         # Only plain characters pass: a backslash or a trigraph could end the comment.
