@@ -137,5 +137,5 @@ def check_every_schedule(model, *more_feeds, tolerance=1e-5, ranks=slice(None), 
             for position, (ours, theirs) in enumerate(zip(session.run(None, feeds), outputs, strict=True)):
                 error = np.linalg.norm(ours.astype(float) - theirs) / np.linalg.norm(theirs.astype(float))
                 assert error <= tolerance, f"output {position}, schedules of rank {rank}"
-            templates |= {kernel.name.rsplit("_", 1)[0] for kernel in launches(session, feeds)}
+            templates |= {kernel.template for kernel in launches(session, feeds)}
     return templates

@@ -115,11 +115,11 @@ class Executable:
     def _build(self, plan: Plan) -> tuple[Plan, dict[str, Any]]:
         while True:
             try:
-                return plan, self._programs(plan.kernels)
+                return plan, self._programs(plan.launches)
             except BuildError as error:
                 if self._planner is None:
                     raise
-                kernel = self._unbuildable(plan.kernels)
+                kernel = self._unbuildable(plan.launches)
                 following = self._planner.without(kernel, built=False)
                 if following is None:
                     raise BuildError(f"{_name(kernel)}: {error}") from error
@@ -127,7 +127,7 @@ class Executable:
 
     def _load(self, plan: Plan) -> None:
         plan, programs = self._build(plan)
-        self.plan, kernels, workspace = plan, plan.kernels, self.workspace
+        self.plan, kernels, workspace = plan, plan.launches, self.workspace
         self._launches = [Launch(programs[k.name], k.name, k.local_size) for k in kernels]
         # Each argument, with the kernel objects and positions that take it.
         self._uses: dict[Any, list[tuple[Any, int]]] = {}
@@ -151,7 +151,7 @@ class Executable:
     @property
     def untried(self) -> bool:
         """Whether no run has ended well yet. Such a one may plan again, for the sizes it was made for."""
-        return self._planner is not None and bool(self.plan.kernels)
+        return self._planner is not None and bool(self.plan.launches)
 
     def unbind(self) -> None:
         self._bound = None
@@ -217,7 +217,7 @@ class Executable:
         if self._replay and trace is None:
             self._replay()
             return
-        for kernel, launch in zip(self.plan.kernels, self._launches, strict=True):
+        for kernel, launch in zip(self.plan.launches, self._launches, strict=True):
             for turn in launch.turns:
                 if kernel.turns is not None:
                     launch.kernel.set_arg(launch.kernel.num_args - 1, np.int32(turn))
@@ -230,9 +230,9 @@ class Executable:
                     refused.kernel = kernel
                     raise refused from error
                 if trace is not None:
-                    trace.append((kernel, event, sizes))
+                    trace += [(member, event, sizes) for member in kernel.members or [kernel]]
         # The driver has accepted these launches, so until the sizes change they can go in one call.
-        if all(kernel.turns is None for kernel in self.plan.kernels):
+        if all(kernel.turns is None for kernel in self.plan.launches):
             self._replay = replayer(
                 self.workspace.queue, [launch for launch in self._launches if launch.turns]
             )
@@ -278,7 +278,7 @@ class Executable:
                 self._set(argument, np.int64(number(argument.size)).astype("i8" if argument.wide else "i4"))
         if self._checks and self._status is None:
             self._bind_checks()
-        for kernel, launch in zip(plan.kernels, self._launches, strict=True):
+        for kernel, launch in zip(plan.launches, self._launches, strict=True):
             size = tuple(number(n) * step for n, step in zip(kernel.groups, kernel.local_size, strict=True))
             launch.global_size = size
             launch.turns = range(0 if not all(size) else 1 if kernel.turns is None else number(kernel.turns))

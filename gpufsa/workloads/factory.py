@@ -42,7 +42,7 @@ class WorkloadFactory:
             raise InputError(f"precision is {precision!r}, but must be one of {', '.join(PRECISIONS)}.")
         self.device = working_device(device)
         self.target = self.device.target
-        self.options = Options(precision, fusion, Tuning(self.target))
+        self.options = Options(precision, fusion, Tuning(self.target), chains=not profiling)
         self.queue = Queue(self.device, profiling)
         self.workspace = Workspace(self.queue)
         self.lock = threading.RLock()

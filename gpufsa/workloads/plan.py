@@ -14,6 +14,7 @@ from gpufsa.core.types import DataType
 from gpufsa.workloads import folding
 from gpufsa.workloads.attention import Attention, fuse_attention
 from gpufsa.workloads.builder import ROUTINES, Builder, Chooser
+from gpufsa.workloads.chains import chained
 from gpufsa.workloads.codegen.writer import Kernel
 from gpufsa.workloads.fusion import MAX_BUFFERS, Fusion
 from gpufsa.workloads.groups import Group, RoutineGroup, layers_of
@@ -45,14 +46,17 @@ class Options:
     room: int = 1
     # For describing a plan, not for running it: kernels get no source.
     outline: bool = False
+    # Whether small kernels may share a launch. They cannot then be timed one by one.
+    chains: bool = False
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`reasons` says why each stored tensor was not fused into its readers."""
+    """`launches` are the kernels, or chains of them. `reasons` says why each stored tensor was not fused."""
 
     outputs: tuple[Tensor, ...]
     kernels: tuple[Kernel, ...]
+    launches: tuple[Kernel, ...]
     storage: Storage
     memory: MemoryPlan
     reasons: dict[Tensor, str]
@@ -93,7 +97,8 @@ def _plan(outputs: tuple[Tensor, ...], target: Target, options: Options, max_buf
         kernels += completed(group, built) if options.outline else built
     scratch = {t: hint(builder.storage.nbytes(t)) for k in kernels for t in k.writes if t not in fixed}
     memory = plan_memory([kernel.tensors for kernel in kernels], scratch)
-    return Plan(outputs, tuple(kernels), builder.storage, memory, fusion.reasons)
+    launches = chained(kernels, target, builder.storage, memory.slots) if options.chains else kernels
+    return Plan(outputs, tuple(kernels), tuple(launches), builder.storage, memory, fusion.reasons)
 
 
 def _dynamic_size(size: Size) -> int:

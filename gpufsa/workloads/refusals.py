@@ -30,10 +30,12 @@ class Planner:
         return next((i for i in order if repr(schedules[i]) not in self._refused), wanted)
 
     def without(self, kernel: Kernel, built: bool) -> Plan | None:
-        """A plan with the next schedule for a kernel, or else with smaller work-groups."""
+        """A plan without chains, with the next schedule for a kernel, or else with smaller work-groups."""
         untried = [choice for choice in map(repr, kernel.choices) if choice not in self._refused]
         threads = math.prod(kernel.local_size)
-        if untried:
+        if kernel.members:
+            self._options = replace(self._options, chains=False)
+        elif untried:
             self._refused.add(untried[-1])
         elif built and not kernel.choices and 1 < threads <= self._target.max_work_group:
             self._target = replace(self._target, max_work_group=threads // 2)

@@ -46,7 +46,7 @@ def run_checked(model, target, position=0, tolerance=1e-4, **options):
     session._factory.options = replace(session._factory.options, chooser=choose)
     assert_close(session.run(None, model.feeds), model.expected(), tolerance, tolerance)
     for executable in session._factory.workspace.executables:
-        for kernel, launch in zip(executable.plan.kernels, executable._launches, strict=True):
+        for kernel, launch in zip(executable.plan.launches, executable._launches, strict=True):
             local = launch.kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.cl)
             # NVIDIA's driver adds a few bytes of its own, and Mesa 22 counts every array twice.
             slack = device.target.local_bytes if "rusticl" in device.target.driver else 64

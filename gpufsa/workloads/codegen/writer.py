@@ -72,6 +72,12 @@ class Kernel:
     choices: tuple[object, ...] = ()
     # If set, it is launched so many times in a row, and a last argument, `turn`, counts them.
     turns: Size | None = None
+    # If it is a chain, the kernels whose work it does.
+    members: tuple[Kernel, ...] = ()
+
+    @property
+    def template(self) -> str:
+        return self.name.rpartition("_")[0]
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -94,9 +100,14 @@ class KernelWriter:
     """Collects a kernel's arguments while its template, which knows it as `kernel`, renders."""
 
     def __init__(
-        self, storage: Storage, target: Target, layers: Sequence[Layer], choices: Sequence[object] = ()
+        self,
+        storage: Storage,
+        target: Target,
+        layers: Sequence[Layer],
+        choices: Sequence[object] = (),
+        restrict: bool = True,
     ) -> None:
-        self._choices = choices
+        self._choices, self._restrict = choices, restrict
         self.storage, self.target, self.layers = storage, target, tuple(layers)
         self._arguments: dict[Any, str] = {}
         self._writes: dict[Tensor, None] = {}
@@ -127,10 +138,14 @@ class KernelWriter:
         """A size in C: a number, or an argument."""
         return str(size) if isinstance(size, int) else self._argument(SizeArgument(size, wide), "s")
 
+    def check(self, check: Check) -> list[str]:
+        """The pointer to the status word, and a check's code."""
+        name = self._argument(check, "check")
+        return [f"{name}_status", name]
+
     def report(self, check: Check) -> str:
         """The statement that ends the run in a check's error."""
-        name = self._argument(check, "check")
-        return f"atomic_max({name}_status, {name});"
+        return f"atomic_max({', '.join(self.check(check))});"
 
     def helper(self, macro: str, *arguments: Any) -> str:
         """The name of a function that a macro in helpers.cl defines."""
@@ -198,7 +213,9 @@ class KernelWriter:
         if isinstance(argument, Check):
             return f"global int *{name}_status, const int {name}"
         element = self.element(argument)
-        return f"global {'' if argument in self._writes else 'const '}{element} *restrict {name}"
+        if argument in self._writes:
+            return f"global {element} *{'restrict ' * self._restrict}{name}"
+        return f"global const {element} *restrict {name}"
 
 
 def _indented(text: str) -> str:

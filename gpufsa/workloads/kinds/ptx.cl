@@ -23,3 +23,8 @@ asm volatile("mma.sync.aligned.{{ 'm16n8k16.row.col.f32.f16.f16.f32' if half els
 {% macro narrowed(kernel, half) -%}
 {{ kernel.helper("pack_halves", 8) ~ "(x)" if half else "as_uint4(x) + 0x1000" }}
 {%- endmacro %}
+
+{# Orders this work-group's accesses to global memory with those of all others. #}
+{% macro fence() %}
+asm volatile("fence.acq_rel.gpu;" ::: "memory");
+{% endmacro %}
