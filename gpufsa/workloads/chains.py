@@ -23,7 +23,7 @@ from gpufsa.workloads.layout import Storage
 
 MIN_KERNELS = 3
 # In a chain, either of these takes a compute unit about as long as a launch takes the host.
-FLOPS_PER_LAUNCH, GROUPS_PER_LAUNCH = 900_000, 6
+FLOPS_PER_LAUNCH, GROUPS_PER_LAUNCH = 900_000, 4
 _TENSOR_CORES = {"product_tensor", "attention_tensor"}
 # A chain has the registers and local memory of its greediest kernel. With the tiles of
 # float32 products in it, it is slower than its launches.
