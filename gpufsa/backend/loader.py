@@ -88,21 +88,21 @@ def _convert(proto: onnx.ModelProto, path: Path | None) -> Model:
     return Model(graph, model, converter)
 
 
-def _read(source: str | os.PathLike[str] | bytes, name: str) -> bytes:
+def _read(source: str | os.PathLike[str] | bytes, name: str) -> memoryview:
     if isinstance(source, bytes):
-        return source
+        return memoryview(source)
     try:
         if os.path.getsize(source) > MAX_FILE_BYTES:
             raise ModelError(f"{name} is not an ONNX model: those keep weights over 2 GB in external files.")
-        return Path(source).read_bytes()
+        return weights.contents(Path(source))
     except OSError as error:
         raise ModelError(f"{name} cannot be read: {error.strerror}.") from error
 
 
-def _parse(data: bytes, name: str) -> onnx.ModelProto:
+def _parse(data: memoryview, name: str) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{name} is empty.")
-    if data.startswith(weights.LFS_POINTER):
+    if data[: len(weights.LFS_POINTER)] == weights.LFS_POINTER:
         raise ModelError(f"{name} {weights.LFS_ADVICE}.")
     try:
         return onnx.ModelProto.FromString(data)

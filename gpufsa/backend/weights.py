@@ -18,6 +18,14 @@ LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the data itself: fetch it with 'git lfs pull'"
 
 
+def contents(path: Path) -> memoryview:
+    """The bytes of a file, mapped if it is large."""
+    with path.open("rb") as file:
+        # A mapping holds a file descriptor, and some models have a file for each tensor.
+        small = path.stat().st_size < 1 << 20
+        return memoryview(file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
 def attach(model: ir.Model, path: Path | None) -> None:
     """Check every tensor of a model, and replace external ones by views of their files."""
     files = _Files(path)
@@ -97,10 +105,7 @@ class _Files(dict[str, Any]):
         try:
             if not path.is_file():
                 raise ModelError(f"its data file {location!r} is missing: it belongs beside the model")
-            with path.open("rb") as file:
-                # A mapping holds a file descriptor, and some models have a file for each tensor.
-                small = path.stat().st_size < 1 << 20
-                data: Any = file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            data = contents(path)
         except OSError as error:
             raise ModelError(f"its data file {location!r} cannot be read: {error.strerror}") from error
         if data[: len(LFS_POINTER)] == LFS_POINTER:

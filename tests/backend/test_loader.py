@@ -240,3 +240,12 @@ def test_impossible_attributes_name_their_layer(op, attributes):
     model.add(op, model.input(floats(1, 2, 4, 4)), **attributes)
     with pytest.raises(gpufsa.Error, match=f"{op} '{op}0'"):
         model.session()
+
+
+def test_a_model_may_be_overwritten_once_it_is_open(tmp_path):
+    model, path = Model(), tmp_path / "model.onnx"
+    model.add("MatMul", model.input(floats(2, 600)), floats(600, 600) / 25)
+    onnx.save(model.proto(), path)
+    session = gpufsa.InferenceSession(path)
+    path.write_bytes(bytes(path.stat().st_size))
+    assert_close(session.run(None, model.feeds), model.expected())
