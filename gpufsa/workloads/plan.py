@@ -47,7 +47,7 @@ class Options:
     # For describing a plan, not for running it: kernels get no source.
     outline: bool = False
     # Whether small kernels may share a launch. They cannot then be timed one by one.
-    chains: bool = False
+    chains: bool = True
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,8 @@ def _plan(outputs: tuple[Tensor, ...], target: Target, options: Options, max_buf
         kernels += completed(group, built) if options.outline else built
     scratch = {t: hint(builder.storage.nbytes(t)) for k in kernels for t in k.writes if t not in fixed}
     memory = plan_memory([kernel.tensors for kernel in kernels], scratch)
-    launches = chained(kernels, target, builder.storage, memory.slots) if options.chains else kernels
+    chains = options.chains and not options.outline
+    launches = chained(kernels, target, builder.storage, memory.slots) if chains else kernels
     return Plan(outputs, tuple(kernels), tuple(launches), builder.storage, memory, fusion.reasons)
 
 

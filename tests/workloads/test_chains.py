@@ -13,6 +13,7 @@ from gpufsa.opencl.device import Device
 from gpufsa.opencl.discovery import open_device
 from gpufsa.workloads import chains
 from gpufsa.workloads.codegen.writer import Kernel
+from tests.graphs import RandomGraph
 from tests.harness import Model, as_gpu, assert_close, floats
 
 WIDTH = 64
@@ -93,10 +94,24 @@ def test_only_small_plans_on_tensor_cores_are_chained():
     assert not bound("product_tensor", 4096) and not bound("product_gpu", 128) and not bound("reduction", 128)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "tf32"])
-def test_chains_of_several_sessions_at_once_give_the_bits_of_separate_launches(precision):
+@pytest.fixture
+def tensor_cores():
     if open_device().probed.ptx < 80:
         pytest.skip("needs tensor cores")
+
+
+@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.parametrize("seed", range(200, 212))
+def test_random_graphs_as_chains(monkeypatch, seed):
+    monkeypatch.setattr(chains, "is_launch_bound", lambda *_: True)
+    model = RandomGraph(seed, dynamic=seed % 2)
+    session = model.check(fusion=False, rtol=1e-3, atol=1e-3)
+    assert any(k.members for e in session._factory.workspace.executables for k in e.plan.launches)
+
+
+@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+def test_chains_of_several_sessions_at_once_give_the_bits_of_separate_launches(precision):
     model, feeds = encoder(4, attention=True), [feed(n) for n in (200, 77, 301)]
     apart = model.session(precision=precision, profiling=True)
     expected = [apart.run(None, given)[0] for given in feeds]
