@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shutil
 import threading
 import warnings
 from collections import OrderedDict
@@ -17,7 +16,7 @@ import pyopencl as cl
 
 from gpufsa.core.errors import BuildError, DeviceError
 from gpufsa.core.target import Target
-from gpufsa.opencl import binaries
+from gpufsa.opencl import binaries, pocl_wheel
 from gpufsa.opencl.access import claim_driver, failure
 
 MAX_CACHED_KERNELS = 4096
@@ -68,11 +67,6 @@ def target_of(device: Any) -> Target:
     )
 
 
-def _is_pocl_wheel(device: Any) -> bool:
-    """Whether it is pocl-binary-distribution. Packaged builds bring a linker with them."""
-    return "PoCL 3.0-rc2" in device.platform.version and "RELOC" in device.platform.version
-
-
 def caveat(target: Target) -> str:
     """Why a device that works cannot be trusted with every model, or nothing."""
     if not target.loop_limit:
@@ -97,6 +91,7 @@ class Device:
         if self._context is None:
             claim_driver()
             with self._lock:
+                pocl_wheel.prepare(self.cl)
                 self._context = self._context or cl.Context([self.cl])
         return self._context
 
@@ -121,9 +116,6 @@ class Device:
 
     def _probe(self) -> list[int]:
         name, words = self.target.name, np.array([4, 0, _PROBE_STEPS, 2], np.int32)
-        # Without a linker this PoCL aborts the process, so it cannot simply be tried.
-        if _is_pocl_wheel(self.cl) and not shutil.which("ld"):
-            raise DeviceError(f"{name} needs the linker 'ld' on the PATH: install binutils.")
         try:
             queue, kernel = cl.CommandQueue(self.context), cl.Kernel(self.build(_PROBE), "probe")
             buffer = cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=words)

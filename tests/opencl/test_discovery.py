@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pyopencl as cl
@@ -70,12 +67,3 @@ def test_a_software_rasteriser_is_the_last_choice(monkeypatch):
     platform = SimpleNamespace(name="")
     monkeypatch.setattr(discovery, "all_devices", lambda: [cpu("llvmpipe (LLVM 15)", 8), cpu("pthread", 2)])
     assert [device.name for device in discovery.candidates("")] == ["pthread", "llvmpipe (LLVM 15)"]
-
-
-def test_the_pocl_wheel_without_a_linker_is_an_error_and_not_an_abort():
-    wheels = [i for i, device in enumerate(discovery.all_devices()) if devices._is_pocl_wheel(device)]
-    if not wheels:
-        pytest.skip("the PoCL wheel is not installed")
-    command = [sys.executable, "-c", f"import gpufsa; gpufsa.WorkloadFactory({wheels[0]})"]
-    result = subprocess.run(command, env=os.environ | {"PATH": "/nowhere"}, capture_output=True, text=True)
-    assert result.returncode == 1 and "install binutils" in result.stderr

@@ -1,0 +1,56 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from gpufsa.opencl import discovery, pocl_wheel
+
+# The driver is told that LLVM does not know this CPU, whichever it is.
+UNKNOWN_CPU = """
+import sys
+import numpy as np, onnx.parser
+import gpufsa
+from gpufsa.opencl import discovery, pocl_wheel
+
+device = discovery.all_devices()[int(sys.argv[1])]
+names = pocl_wheel.target_names(device)
+names[1] = b"generic"
+flags = set(pocl_wheel._cpu_flags()) - set(sys.argv[2:])
+pocl_wheel._cpu_flags = lambda: flags
+model = onnx.parser.parse_model(
+    '<ir_version: 9, opset_import: ["": 17]> g (float[5,70] x, float[70,70] w) => (float[5,70] y)'
+    "{ p = MatMul(x, w) y = Sin(p) }"
+)
+x, w = np.split(np.random.default_rng(0).random((75, 70), np.float32), [5])
+session = gpufsa.InferenceSession(model.SerializeToString(), device=device, fallback=False)
+np.testing.assert_allclose(session.run(None, {"x": x, "w": w})[0], np.sin(x @ w), atol=1e-4)
+print(names[1].decode())
+"""
+
+
+@pytest.fixture
+def wheel():
+    """The index of the wheel's device."""
+    for index, device in enumerate(discovery.all_devices()):
+        if "PoCL 3.0-rc2" in device.platform.version:
+            assert pocl_wheel.is_wheel(device)
+            return index
+    pytest.skip("the PoCL wheel is not installed")
+
+
+def test_without_a_linker_it_is_an_error_and_not_an_abort(wheel):
+    command = [sys.executable, "-c", f"import gpufsa; gpufsa.WorkloadFactory({wheel})"]
+    result = subprocess.run(command, env=os.environ | {"PATH": "/nowhere"}, capture_output=True, text=True)
+    assert result.returncode == 1 and "install binutils" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("needs", "hidden", "cpu"), [("avx512f", [], "skylake-avx512"), ("avx2", ["avx512f"], "haswell")]
+)
+def test_a_cpu_newer_than_its_llvm_runs_models(wheel, needs, hidden, cpu):
+    if needs not in pocl_wheel._cpu_flags():
+        pytest.skip(f"this CPU has no {needs}")
+    command = [sys.executable, "-c", UNKNOWN_CPU, str(wheel), *hidden]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout.split() == [cpu], result.stderr
