@@ -15,8 +15,10 @@ import types
 import warnings
 from pathlib import Path
 
+import ml_dtypes
 import onnx
 import onnx.backend.test
+from packaging.version import Version
 
 import gpufsa
 from gpufsa import onnx_backend
@@ -108,7 +110,13 @@ def disagreements(outcomes, listed, names, onnx_version, target):
     """
     same_tests = onnx_version.startswith(listed["onnx"] + ".")
     same_rounding = same_tests and target.driver.startswith(listed["driver"])
-    patterns = {p: kind for kind in LISTED_KINDS for g in listed.get(kind, ()) for p in g["tests"]}
+    patterns = {
+        pattern: kind
+        for kind in LISTED_KINDS
+        for group in listed.get(kind, ())
+        if Version(ml_dtypes.__version__) >= Version(group.get("since_ml_dtypes", "0"))
+        for pattern in group["tests"]
+    }
     expected = {name: kind for p, kind in patterns.items() for name in fnmatch.filter(names, p)}
     found = [
         f"{p}: listed, but no such test" for p in patterns if same_tests and not fnmatch.filter(names, p)

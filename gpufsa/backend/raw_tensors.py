@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,13 +17,18 @@ from gpufsa.core.types import DataType
 
 def array_at(address: int, shape: Sequence[int], dtype: DataType) -> Any:
     """A view of the memory, or for a packed type a copy."""
-    nbytes = -(-math.prod(shape) * dtype.bits // 8)
-    if not nbytes:
+    if 0 in shape:
         return np.empty(shape, dtype.numpy)
     if dtype.bits < 8:
-        data = ctypes.string_at(address, nbytes)
+        data = ctypes.string_at(address, -(-math.prod(shape) * dtype.bits // 8))
         return onnx.numpy_helper.to_array(onnx.TensorProto(data_type=dtype.code, dims=shape, raw_data=data))
-    return np.ndarray(shape, dtype.numpy, _view(address, nbytes, _WRITABLE))
+    return _array_over(address, tuple(shape), dtype.numpy)
+
+
+@functools.lru_cache(256)
+def _array_over(address: int, shape: tuple[int, ...], dtype: Any) -> Any:
+    """Runs tend to use the same addresses. A view holds no data, so an old one is as good as a new one."""
+    return np.ndarray(shape, dtype, _view(address, math.prod(shape) * dtype.itemsize, _WRITABLE))
 
 
 def write_at(address: int, array: Any) -> None:

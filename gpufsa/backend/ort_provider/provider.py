@@ -9,7 +9,7 @@ from typing import Any
 from gpufsa.backend import loops as loops
 from gpufsa.backend import sequences as sequences
 from gpufsa.backend.fallback import announcement
-from gpufsa.backend.ort_provider.abi.tensors import Call
+from gpufsa.backend.ort_provider.abi.tensors import Tensors
 from gpufsa.backend.partition import Partition, partition
 from gpufsa.backend.raw_tensors import array_at, write_at
 from gpufsa.backend.runner import Runner, on_host
@@ -67,8 +67,8 @@ class Provider:
             self._announced.update(layer.name for layer in new)
             warnings.warn(announcement(new), stacklevel=1)
 
-    def compile(self, graph: Graph) -> Kernel:
-        return Kernel(Runner(graph, self._factory))
+    def compile(self, graph: Graph, tensors: Tensors) -> Kernel:
+        return Kernel(Runner(graph, self._factory), tensors)
 
 
 def _stranded(graph: Graph, parts: list[Partition]) -> list[Layer]:
@@ -90,19 +90,19 @@ def _is_plain(value: Value) -> bool:
 class Kernel:
     """Runs a partition. Tensors go straight between ONNX Runtime's memory and the device."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, tensors: Tensors) -> None:
+        self._runner, self._tensors = runner, tensors
         self._inputs = [(i, value) for i, value in enumerate(runner.graph.inputs) if value.constant is None]
 
-    def __call__(self, call: Call) -> None:
+    def __call__(self, context: int) -> None:
         # ONNX Runtime lets several threads into one session.
-        self._runner.factory.exclusively(self._run, call)
+        self._runner.factory.exclusively(self._run, context)
 
-    def _run(self, call: Call) -> None:
+    def _run(self, context: int) -> None:
         queue = self._runner.factory.queue
-        feeds = {value: call.input(position) for position, value in self._inputs}
+        feeds = {value: self._tensors.input(context, position) for position, value in self._inputs}
         for position, result in enumerate(self._runner.run(feeds)):
-            address = call.output(position, result.shape)
+            address = self._tensors.output(context, position, result.shape)
             if isinstance(result, TensorHandle) and result.dtype.bits >= 8:
                 queue.download(result, into=array_at(address, result.shape, result.dtype))
             else:

@@ -41,9 +41,6 @@ def _power_of_two(v: Expr, saturate: bool, round_mode: str) -> Expr:
 
 def converted(v: Expr, dtype: DataType, saturate: bool = True, round_mode: str = "up") -> Expr:
     """One value, as Cast converts it. The options concern only the 8-bit floats."""
-    if v.dtype.is_float and dtype.is_integer and dtype.bits < 8:
-        # ONNX leaves values out of range undefined. NumPy's types of these widths make them zero.
-        return expr.cast(expr.where((v > dtype.lowest - 1) & (v < dtype.highest + 1), v, 0), dtype)
     if v.dtype is dtype or not (dtype.is_float and dtype.bits == 8):
         return expr.cast(v, dtype)
     v = v if v.dtype is DataType.F64 else expr.cast(v, DataType.F32)

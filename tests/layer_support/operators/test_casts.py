@@ -46,8 +46,12 @@ def test_bit_cast_keeps_the_bits():
     assert_close(model.session().run(None, model.feeds), [VALUES.view(np.int32), halves.view(np.uint16)])
 
 
-def test_floats_truncate_to_narrow_integers_or_become_zero():
+def test_floats_truncate_to_narrow_integers_and_wrap_as_in_onnxruntime(device):
+    model, values = Model(25), np.float32([-100, -9, -8.25, -1.25, 7.25, 8, 17, 100])
+    for x in (model.input(values), values):
+        for code in (TensorProto.INT4, TensorProto.UINT4):
+            model.add("Cast", model.add("Cast", x, to=code), to=TensorProto.INT32)
+    model.check(device=device)
     model = Model(25)
-    model.add("Cast", model.input(np.float32([-9, -8.5, -1.7, 7.9, 8, np.nan])), to=TensorProto.INT4)
-    (y,) = model.session().run(None, model.feeds)
-    assert y.astype(int).tolist() == [0, -8, -1, 7, 0, 0]
+    model.add("Cast", model.input(np.float32([-1.7, 2.9])), to=TensorProto.INT4)
+    assert model.session().run(None, model.feeds)[0].astype(int).tolist() == [-1, 2]

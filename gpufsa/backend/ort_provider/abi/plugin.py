@@ -12,12 +12,13 @@ from typing import Any, Protocol
 from gpufsa.backend.ort_provider.abi.api import Api, words
 from gpufsa.backend.ort_provider.abi.callbacks import callback, constant, immortal, struct
 from gpufsa.backend.ort_provider.abi.graphs import Reader
-from gpufsa.backend.ort_provider.abi.tensors import Call
+from gpufsa.backend.ort_provider.abi.tensors import Tensors
 from gpufsa.core.errors import Error
 from gpufsa.core.graph import Graph, Layer
 
 _OK, _CPU = 0, 0
-Kernel = Callable[[Call], None]
+# Runs a fused node, given the address of its OrtKernelContext.
+Kernel = Callable[[int], None]
 
 
 class Logic(Protocol):
@@ -25,7 +26,7 @@ class Logic(Protocol):
 
     def claim(self, graph: Graph, parent: Layer | None) -> Sequence[Sequence[Layer]]: ...
 
-    def compile(self, graph: Graph) -> Kernel: ...
+    def compile(self, graph: Graph, tensors: Tensors) -> Kernel: ...
 
 
 @dataclass
@@ -176,12 +177,12 @@ class _Plugin:
             fused = session.fused[self._api.text("Node_GetName", node)] = reader.fused(graph, node)
             info = struct(self._compute_info)
             session.infos.append(addressof(info))
-            self._kernels[addressof(info)] = info, session.logic.compile(fused)
+            self._kernels[addressof(info)] = info, session.logic.compile(fused, Tensors(self._api))
             words(out, count)[position] = addressof(info)
         return _OK
 
     def _compute(self, this: int, state: int, context: int) -> int:
-        self._kernels[this][1](Call(self._api, context))
+        self._kernels[this][1](context)
         return _OK
 
 
