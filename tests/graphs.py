@@ -220,3 +220,22 @@ def residual_chain(nodes):
         y = model.add("Reshape", model.add("Reshape", y, ints(-1, 2, 4)), ints(-1, 8))
         x = model.add("Tanh", model.add("Add", x, model.add("Neg", model.add("Relu", y))))
     return model
+
+
+def encoder(layers, attention=False, width=64):
+    """Every kernel reads rows that other work-groups wrote, and the buffers are reused."""
+    model = Model()
+    x = model.add("Gather", floats(50, width), model.input(np.arange(40), ["n"]))
+    for layer in range(layers):
+        if attention:
+            q, k, v = (model.add("MatMul", x, floats(width, width, seed=3 * layer + i) / 8) for i in range(3))
+            scores = model.add("Mul", model.add("MatMul", q, model.add("Transpose", k)), np.float32(1 / 8))
+            x = model.add("Add", x, model.add("MatMul", model.add("Softmax", scores), v))
+        x = model.add("Sub", x, model.add("ReduceMean", x, np.int64([0])))
+        x = model.add("LayerNormalization", x, 1 + floats(width, seed=layer) / 4)
+    return model
+
+
+def tokens(length):
+    """A feed for an encoder."""
+    return {"x0": np.random.default_rng(length).integers(0, 50, length)}

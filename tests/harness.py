@@ -139,3 +139,8 @@ def check_every_schedule(model, *more_feeds, tolerance=1e-5, ranks=slice(None), 
                 assert error <= tolerance, f"output {position}, schedules of rank {rank}"
             templates |= {kernel.template for kernel in launches(session, feeds)}
     return templates
+
+
+def launches_of(session):
+    (executable,) = session._factory.workspace.executables
+    return executable.plan.launches

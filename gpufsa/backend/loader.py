@@ -102,7 +102,7 @@ def _read(source: str | os.PathLike[str] | bytes, name: str) -> memoryview:
 def _parse(data: memoryview, name: str) -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{name} is empty.")
-    if data[: len(weights.LFS_POINTER)] == weights.LFS_POINTER:
+    if weights.is_lfs_pointer(data):
         raise ModelError(f"{name} {weights.LFS_ADVICE}.")
     try:
         return onnx.ModelProto.FromString(data)

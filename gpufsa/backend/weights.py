@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 from collections.abc import Iterator
@@ -14,7 +15,6 @@ import onnx_ir as ir
 
 from gpufsa.core.errors import ModelError
 
-LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer, not the data itself: fetch it with 'git lfs pull'"
 
 
@@ -22,8 +22,17 @@ def contents(path: Path) -> memoryview:
     """The bytes of a file, mapped if it is large."""
     with path.open("rb") as file:
         # A mapping holds a file descriptor, and some models have a file for each tensor.
-        small = path.stat().st_size < 1 << 20
-        return memoryview(file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        if path.stat().st_size >= 1 << 20:
+            try:
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            except OSError as error:
+                if error.errno != errno.ENODEV:  # The file system cannot map, as with some FUSE mounts.
+                    raise
+        return memoryview(file.read())
+
+
+def is_lfs_pointer(data: memoryview) -> bool:
+    return bytes(data[:64]).startswith(b"version https://git-lfs")
 
 
 def attach(model: ir.Model, path: Path | None) -> None:
@@ -108,7 +117,7 @@ class _Files(dict[str, Any]):
             data = contents(path)
         except OSError as error:
             raise ModelError(f"its data file {location!r} cannot be read: {error.strerror}") from error
-        if data[: len(LFS_POINTER)] == LFS_POINTER:
+        if is_lfs_pointer(data):
             raise ModelError(f"its data file {location!r} {LFS_ADVICE}")
         self[location] = np.frombuffer(data, np.uint8)
         return self[location]

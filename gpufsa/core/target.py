@@ -30,6 +30,13 @@ class Target:
     loop_limit: int = 0
     # Whether the compiler is right when it compares an int, widened to a long, with a constant.
     sound_widening: bool = True
+    # Whether work-groups are threads of x86-64 Linux with a CPU each, so that one can wait for another.
+    can_wait: bool = False
+
+    @property
+    def max_parameters(self) -> int:
+        """None of a kernel's parameters takes more than eight bytes."""
+        return self.max_parameter_bytes // 8
 
     @property
     def is_cpu(self) -> bool:

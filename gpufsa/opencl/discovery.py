@@ -9,6 +9,7 @@ from typing import Any
 import pyopencl as cl
 
 from gpufsa.core.errors import DeviceError
+from gpufsa.opencl import pocl_threads
 from gpufsa.opencl.access import claim_driver
 from gpufsa.opencl.device import Device, caveat, kind_of
 
@@ -23,6 +24,11 @@ _devices: dict[Any, Device] = {}
 def all_devices() -> list[Any]:
     """Every pyopencl device, in the order that device indices refer to."""
     claim_driver()
+    with pocl_threads.pinned():
+        return _listed()
+
+
+def _listed() -> list[Any]:
     found = []
     try:
         platforms = cl.get_platforms()

@@ -12,6 +12,9 @@ from gpufsa.core.tensor import Routine
 from gpufsa.workloads.codegen.writer import Kernel, KernelWriter
 from gpufsa.workloads.layout import Storage
 
+# PoCL hands a thread work-groups in runs, of half of them and one more: unspaced, two groups
+# would go to the same core.
+CPU_SPACING = 64
 Schedule = TypeVar("Schedule")
 # Given a description of the work and its schedules, best first, picks one by position.
 Chooser = Callable[[str, Sequence[object]], int]
@@ -42,12 +45,8 @@ class Builder:
 
     @property
     def spacing(self) -> int:
-        """Work-groups to launch for each that does long work; the others return at once.
-
-        PoCL hands a thread groups in runs, of half of them and one more: unspaced, two
-        groups would go to the same core.
-        """
-        return 64 if self.target.is_cpu else 1
+        """Work-groups to launch for each that does long work; the others return at once."""
+        return CPU_SPACING if self.target.is_cpu else 1
 
     def threads(self, wanted: int = 256) -> int:
         """A work-group size: a power of two that the device allows. CPUs do best with one."""

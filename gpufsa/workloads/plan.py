@@ -68,7 +68,7 @@ def make_plan(outputs: Sequence[Tensor], target: Target, options: Options) -> Pl
     # How many sizes a kernel takes is known only once it is written.
     for max_buffers in (MAX_BUFFERS, MAX_BUFFERS // 4, MAX_BUFFERS // 16):
         plan = _plan(outputs, target, options, max_buffers)
-        if all(kernel.parameters <= target.max_parameter_bytes // 8 for kernel in plan.kernels):
+        if all(kernel.parameters <= target.max_parameters for kernel in plan.kernels):
             break
     return plan
 

@@ -1,5 +1,7 @@
 """Files as exporters write them, and files that are broken."""
 
+import errno
+import mmap
 import os
 import subprocess
 import sys
@@ -249,3 +251,16 @@ def test_a_model_may_be_overwritten_once_it_is_open(tmp_path):
     session = gpufsa.InferenceSession(path)
     path.write_bytes(bytes(path.stat().st_size))
     assert_close(session.run(None, model.feeds), model.expected())
+
+
+def test_a_file_system_that_cannot_map_files(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.ENODEV, "No such device")
+
+    model = Model()
+    model.add("MatMul", model.input(floats(2, 600)), floats(600, 600) / 25)
+    onnx.save(model.proto(), tmp_path / "whole.onnx")
+    external = saved(tmp_path, model)
+    monkeypatch.setattr(mmap, "mmap", refuse)
+    assert_runs(tmp_path / "whole.onnx", model)
+    assert_runs(external, model)

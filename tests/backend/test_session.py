@@ -159,7 +159,10 @@ def out_of_memory():
     ids=["Ctrl-C", "host memory", "device memory"],
 )
 @pytest.mark.parametrize("warm", [False, True])
-def test_after_a_fault_at_any_call_to_the_driver_the_next_run_is_right(monkeypatch, fault, raised, warm):
+@pytest.mark.parametrize("apart", [False, True], ids=["chained if it can be", "launched apart"])
+def test_after_a_fault_at_any_call_to_the_driver_the_next_run_is_right(
+    monkeypatch, fault, raised, warm, apart
+):
     countdown = [-1]
 
     def failing(function):
@@ -174,7 +177,7 @@ def test_after_a_fault_at_any_call_to_the_driver_the_next_run_is_right(monkeypat
     for name in ("Buffer", "enqueue_copy", "enqueue_nd_range_kernel"):
         monkeypatch.setattr(cl, name, failing(getattr(cl, name)))
     for position in range(1, 100):
-        session = lookup().session()
+        session = lookup().session(profiling=apart)
         if warm:
             assert_right(session, 3)
         countdown[0] = position
@@ -186,7 +189,7 @@ def test_after_a_fault_at_any_call_to_the_driver_the_next_run_is_right(monkeypat
         assert_right(session, 3)
         if caught.type is gpufsa.InputError:
             break
-    assert 5 < position < 99
+    assert (5 if apart else 3) < position < 99
 
 
 def test_stray_indices_name_their_layer():

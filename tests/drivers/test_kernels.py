@@ -139,7 +139,7 @@ def test_the_cases_use_every_portable_template(monkeypatch):
     monkeypatch.setattr(Executable, "__init__", stop)
     for build, target, end in itertools.product(CASES.values(), ("32 KB local", "CPU"), (0, -1)):
         model = build()
-        session = model.session(device=as_gpu(**TARGETS[target]))
+        session = model.session(device=as_gpu(**TARGETS[target], can_wait=True))
         session._factory.options = replace(
             session._factory.options, chooser=lambda _, s, end=end: end % len(s)
         )

@@ -254,3 +254,21 @@ __attribute__((always_inline)) void {{ name }}(size_t address) {
   #endif
 }
 {% endmacro %}
+
+{# For a chain on x86-64 Linux: the next part of a kernel, as a range of its work-groups, or an empty one.
+   It waits before it draws, so a thread that gives way (sched_yield) holds nobody up. #}
+{% macro draw_part(name) %}
+__attribute__((noinline)) uint2 {{ name }}(global uint *tickets, global uint *done, uint earlier, ulong parts, ulong groups) {
+  for (uint polls = 0; __atomic_load_n(done, __ATOMIC_ACQUIRE) < earlier; ++polls) {
+    long call = 24;
+    if (polls < 4096) __builtin_ia32_pause();
+    else __asm__ volatile("syscall" : "+a"(call) : : "rcx", "r11", "memory");
+  }
+  for (uint part; (part = __atomic_load_n(tickets, __ATOMIC_RELAXED) - earlier) < parts;) {
+    if (__sync_bool_compare_and_swap(tickets, earlier + part, earlier + part + 1)) {
+      return (uint2)((uint)(groups * part / parts), (uint)(groups * (part + 1) / parts));
+    }
+  }
+  return 0;
+}
+{% endmacro %}

@@ -55,6 +55,11 @@ class SizeArgument:
     wide: bool
 
 
+def parameters_for(arguments: Iterable[Any]) -> int:
+    """How many parameters the arguments are in C."""
+    return sum(1 + isinstance(argument, Check) for argument in arguments)
+
+
 @dataclass(frozen=True, eq=False)
 class Kernel:
     """One launch. An argument is a tensor, a size, or a check (the status word and its code)."""
@@ -85,8 +90,7 @@ class Kernel:
 
     @property
     def parameters(self) -> int:
-        """How many it has in C. None takes more than eight bytes."""
-        return sum(1 + isinstance(a, Check) for a in self.arguments) + (self.turns is not None)
+        return parameters_for(self.arguments) + (self.turns is not None)
 
     @property
     def listing(self) -> str:

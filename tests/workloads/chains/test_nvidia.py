@@ -1,4 +1,4 @@
-"""Chains run on NVIDIA's GPUs. Elsewhere the tests force them, on a compiler that is spared the PTX."""
+"""Chains for NVIDIA's GPUs. Elsewhere the tests force them, on a compiler that is spared the PTX."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -11,41 +11,16 @@ import gpufsa
 from gpufsa.core.sizes import Scope
 from gpufsa.opencl.device import Device
 from gpufsa.opencl.discovery import open_device
-from gpufsa.workloads import chains
+from gpufsa.workloads.chains import nvidia
 from gpufsa.workloads.codegen.writer import Kernel
-from tests.graphs import RandomGraph
-from tests.harness import Model, as_gpu, assert_close, floats
-
-WIDTH = 64
-
-
-def encoder(layers, attention=False):
-    """Every kernel reads rows that other work-groups wrote, and the buffers are reused."""
-    model = Model()
-    x = model.add("Gather", floats(50, WIDTH), model.input(np.arange(40), ["n"]))
-    for layer in range(layers):
-        if attention:
-            q, k, v = (model.add("MatMul", x, floats(WIDTH, WIDTH, seed=3 * layer + i) / 8) for i in range(3))
-            scores = model.add("Mul", model.add("MatMul", q, model.add("Transpose", k)), np.float32(1 / 8))
-            x = model.add("Add", x, model.add("MatMul", model.add("Softmax", scores), v))
-        x = model.add("Sub", x, model.add("ReduceMean", x, np.int64([0])))
-        x = model.add("LayerNormalization", x, 1 + floats(WIDTH, seed=layer) / 4)
-    return model
-
-
-def feed(length):
-    return {"x0": np.random.default_rng(length).integers(0, 50, length)}
-
-
-def launches_of(session):
-    (executable,) = session._factory.workspace.executables
-    return executable.plan.launches
+from tests.graphs import RandomGraph, encoder, tokens
+from tests.harness import as_gpu, assert_close, launches_of
 
 
 @pytest.fixture
 def forced(monkeypatch):
     """Makes a GPU that chains everything. Its work-groups have one size, so none needs PTX's `exit`."""
-    monkeypatch.setattr(chains, "is_launch_bound", lambda *_: True)
+    monkeypatch.setattr(nvidia, "suits", lambda *_: True)
 
     def make(refuses=False, **limits):
         device = Device(open_device().cl, as_gpu(max_work_group=32, **limits).target)
@@ -64,7 +39,7 @@ def forced(monkeypatch):
 def test_a_chain_serves_other_sizes_and_reports_a_bad_index(forced):
     model = encoder(3)
     # Whole work-groups only: PoCL 3.0 miscompiles a barrier after a function that some work-items left early.
-    session = model.check(feed(8), feed(136), device=forced())
+    session = model.check(tokens(8), tokens(136), device=forced())
     (chain,) = launches_of(session)
     assert len(chain.members) >= 6
     with pytest.raises(gpufsa.InputError, match="Gather"):
@@ -87,7 +62,7 @@ def test_kernels_are_launched_one_by_one(forced, cause):
 def test_only_small_plans_on_tensor_cores_are_chained():
     def bound(template, rows):
         kernel = Kernel(f"{template}_0", "", {}, (), (rows,), (64,), (), (), flops=rows * 500_000)
-        return chains.is_launch_bound([kernel] * 10, replace(as_gpu().target, compute_units=132))
+        return nvidia.suits([kernel] * 10, replace(as_gpu().target, compute_units=132))
 
     scope = Scope()
     assert bound("product_tensor", scope.symbol("rows", 128)) and len(scope.guards) == 1
@@ -103,7 +78,7 @@ def tensor_cores():
 @pytest.mark.usefixtures("tensor_cores")
 @pytest.mark.parametrize("seed", range(200, 212))
 def test_random_graphs_as_chains(monkeypatch, seed):
-    monkeypatch.setattr(chains, "is_launch_bound", lambda *_: True)
+    monkeypatch.setattr(nvidia, "suits", lambda *_: True)
     model = RandomGraph(seed, dynamic=seed % 2)
     session = model.check(fusion=False, rtol=1e-3, atol=1e-3)
     assert any(k.members for e in session._factory.workspace.executables for k in e.plan.launches)
@@ -112,7 +87,7 @@ def test_random_graphs_as_chains(monkeypatch, seed):
 @pytest.mark.usefixtures("tensor_cores")
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
 def test_chains_of_several_sessions_at_once_give_the_bits_of_separate_launches(precision):
-    model, feeds = encoder(4, attention=True), [feed(n) for n in (200, 77, 301)]
+    model, feeds = encoder(4, attention=True), [tokens(n) for n in (200, 77, 301)]
     apart = model.session(precision=precision, profiling=True)
     expected = [apart.run(None, given)[0] for given in feeds]
     assert_close(expected[0], model.expected(feeds[0])[0], 5e-2, 5e-2)

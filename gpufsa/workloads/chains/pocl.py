@@ -1,0 +1,60 @@
+"""Chains for PoCL on a CPU, whose threads otherwise sleep between launches and wake too late to help.
+
+One work-item for each core draws tickets until none is left. They are threads of the operating
+system, and one that has waited long offers its core to the others.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from gpufsa.core.target import Target
+from gpufsa.workloads.builder import CPU_SPACING
+from gpufsa.workloads.chains.writer import ChainWriter, head_and_body, parameter_types
+from gpufsa.workloads.codegen.writer import Kernel
+
+PARTS_PER_CORE = 8
+_CHAINABLE = {"attention_cpu", "elementwise", "integer_cpu", "product_cpu", "reduction", "winograd_cpu"}
+
+
+def can_join(kernel: Kernel) -> bool:
+    return kernel.template in _CHAINABLE
+
+
+def suits(members: Sequence[Kernel], target: Target) -> bool:
+    return target.can_wait
+
+
+def _functions(kernel: Kernel) -> str:
+    """A kernel as a function that does a range of its work-groups."""
+    name, (head, body) = kernel.name, head_and_body(kernel)
+    body = body.replace("get_global_id(0)", "own_group").replace("get_local_id(0)", "0")
+    arguments = ", ".join(re.findall(r"\w+(?=,|$)", head))
+    return (
+        f"static __attribute__((always_inline)) void {name}_group(const size_t own_group,{head}) {{{body}"
+        # Unless told the width, LLVM splits 512-bit vectors in a function that is not a kernel.
+        "static __attribute__((noinline, min_vector_width(512)))\n"
+        f"void {name}_part(const uint2 range,{head}) {{\n"
+        "  #pragma clang loop unroll(disable) vectorize(disable)\n"
+        f"  for (uint group = range.x; group < range.y; ++group) {name}_group(group, {arguments});\n"
+        "}\n"
+    )
+
+
+def build(writer: ChainWriter) -> Kernel:
+    cores = writer.target.compute_units
+    steps = [
+        (writer.size(m.groups[0]), m.name, list(zip(parameter_types(m), writer.passed(m), strict=True)))
+        for m in writer.members
+    ]
+    return writer.chain(
+        "chain_pocl.cl",
+        groups=cores * CPU_SPACING,
+        threads=1,
+        parts={f"{name}_part": _functions(kernel) for name, kernel in writer.kernels.items()},
+        steps=steps,
+        cores=cores,
+        spacing=CPU_SPACING,
+        most_parts=PARTS_PER_CORE * cores,
+    )
