@@ -13,8 +13,14 @@ _PLATFORM = "OpenCL 3.0 PoCL 3.0-rc2  Linux, Release, RELOC, LLVM 14.0.6, SLEEF,
 _TRIPLE = b"x86_64-unknown-linux-gnu"
 # Where that build's device structure points to its target triple. The CPU's name comes next.
 _TRIPLE_OFFSET = 632
-# The CPUs that its libraries of built-in functions are compiled for, by the flag that selects each.
-_CPUS = {"avx512f": b"skylake-avx512", "avx2": b"haswell", "avx": b"sandybridge", "sse2": b"x86-64"}
+# The oldest CPU that has each flag, best first.
+_CPUS = {
+    "avx512_vnni": b"cascadelake",
+    "avx512f": b"skylake-avx512",
+    "avx2": b"haswell",
+    "avx": b"sandybridge",
+    "sse2": b"x86-64",
+}
 
 
 def is_wheel(device: Any) -> bool:

@@ -13,6 +13,7 @@ import pyopencl as cl
 import pytest
 
 import gpufsa
+from gpufsa.opencl.discovery import open_device
 from gpufsa.workloads import kinds
 from gpufsa.workloads.codegen import writer
 from gpufsa.workloads.executable import Executable
@@ -87,6 +88,15 @@ def test_every_schedule(case, target):
 @pytest.mark.parametrize("case", ["convolution", "attention"])
 def test_half_storage(case, target):
     run_checked(CASES[case](), target, tolerance=2e-2, precision="fp16")
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("no_second_chance")
+def test_bytes_in_vectors_of_sixteen(watch, monkeypatch):
+    if not watch.simulated and open_device().probed.vector_width < 16:
+        pytest.skip("needs AVX-512 or Oclgrind")
+    monkeypatch.setitem(TARGETS, "CPU", TARGETS["CPU"] | {"vector_width": 16})
+    run_checked(CASES["integer_products"](), "CPU")
 
 
 def test_widened_integers_compare_rightly_with_constants():

@@ -46,7 +46,12 @@ def test_without_a_linker_it_is_an_error_and_not_an_abort(wheel):
 
 
 @pytest.mark.parametrize(
-    ("needs", "hidden", "cpu"), [("avx512f", [], "skylake-avx512"), ("avx2", ["avx512f"], "haswell")]
+    ("needs", "hidden", "cpu"),
+    [
+        ("avx512_vnni", [], "cascadelake"),
+        ("avx512f", ["avx512_vnni"], "skylake-avx512"),
+        ("avx2", ["avx512_vnni", "avx512f"], "haswell"),
+    ],
 )
 def test_a_cpu_newer_than_its_llvm_runs_models(wheel, needs, hidden, cpu):
     if needs not in pocl_wheel._cpu_flags():

@@ -235,13 +235,14 @@ int {{ name }}(int4 a, int4 b, int sum) {
 }
 {% endmacro %}
 
-{# The sums of neighbouring products. #}
-{% macro dot2(name) %}
-__attribute__((always_inline)) int8 {{ name }}(short16 a, short16 b) {
-  #if defined(__clang__) && defined(__AVX2__)
-  return __builtin_ia32_pmaddwd256(a, b);
+{# Each int holds two shorts. The sums of their products. #}
+{% macro dot2(name, width) %}
+__attribute__((always_inline)) int{{ width }} {{ name }}(int{{ width }} a, int{{ width }} b) {
+  #if defined(__clang__) && defined({{ "__AVX512BW__" if width == 16 else "__AVX2__" }})
+  typedef short shorts __attribute__((ext_vector_type({{ 2 * width }})));
+  return __builtin_ia32_pmaddwd{{ 32 * width }}(__builtin_astype(a, shorts), __builtin_astype(b, shorts));
   #else
-  return convert_int8(a.even) * convert_int8(b.even) + convert_int8(a.odd) * convert_int8(b.odd);
+  return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
   #endif
 }
 {% endmacro %}

@@ -13,9 +13,6 @@ from gpufsa.workloads.groups import Group
 from gpufsa.workloads.kinds.integer_product import ByteOperands
 from gpufsa.workloads.kinds.product_cpu import packed_taps
 
-# Two vectors of eight sums. With six rows, that is all that sixteen registers hold.
-PANEL = 16
-
 
 @dataclass(frozen=True)
 class PairSchedule:
@@ -27,41 +24,44 @@ class PairSchedule:
     depth: int
 
 
-def schedule(operands: ByteOperands, builder: Builder) -> PairSchedule:
+def schedule(operands: ByteOperands, builder: Builder, panel: int) -> PairSchedule:
     batches, m, n, k = map(hint, operands.product.sizes)
     m = m if isinstance(operands.rows, int) else 120
-    rows = min((6, 5, 4, 3, 2, 1), key=lambda r: -(-m // r) * (r + 1))
-    row_tiles, panels = -(-m // rows), -(-n // PANEL)
-    row_blocks, column_blocks = -(-row_tiles // 16), -(-panels // 16)
+    # Each row takes two of the sixteen registers, or of AVX-512's thirty-two.
+    rows = min(range(6 * panel // 16, 0, -1), key=lambda r: -(-m // r) * (r + 1))
+    row_tiles, panels = -(-m // rows), -(-n // panel)
+    row_blocks, column_blocks = -(-row_tiles // (256 // panel)), -(-panels // (256 // panel))
     while batches * row_blocks * column_blocks < 2 * builder.target.compute_units and column_blocks < panels:
         column_blocks += 1
     depth = -(-k // (-(-k // 768) * 8)) * 8 if isinstance(operands.depth, int) else 512
     return PairSchedule(rows, -(-row_tiles // row_blocks), -(-panels // column_blocks), depth)
 
 
-def _pairs(b: Any) -> Any:
-    """(batches, depth, columns) as (batches, panels, depth / 2, PANEL, 2)."""
-    return b.reshape(len(b), -1, 2, b.shape[2] // PANEL, PANEL).transpose(0, 3, 1, 4, 2)
-
-
 def build(group: Group, builder: Builder) -> list[Kernel]:
     operands = ByteOperands(group, builder, centred=True)
-    tile = schedule(operands, builder)
+    width = 16 if builder.target.vector_width == 16 else 8
+    panel = 2 * width
+    tile = schedule(operands, builder, panel)
+
+    def pairs(b: Any) -> Any:
+        """(batches, depth, columns) as (batches, panels, depth / 2, panel, 2)."""
+        return b.reshape(len(b), -1, 2, b.shape[2] // panel, panel).transpose(0, 3, 1, 4, 2)
 
     def zero_of_column(batch: Size, n: Size) -> expr.Expr:
         return expr.select(n < operands.columns, operands.product.at(operands.b_zero, batch=batch, n=n), 0)
 
     row_blocks = ceil_div(operands.rows, tile.rows * tile.row_tiles)
-    column_blocks = ceil_div(operands.columns, PANEL * tile.panels)
+    column_blocks = ceil_div(operands.columns, panel * tile.panels)
     kernel = builder.writer().render(
         "integer_cpu.cl",
         groups=[row_blocks * column_blocks * operands.batches * builder.spacing],
         local_size=[1],
         flops=operands.flops,
         operands=operands,
-        weights=operands.weights(PANEL, 2, _pairs, "pairs"),
+        weights=operands.weights(panel, 2, pairs, f"pairs in panels of {panel}"),
         zero_of_column=zero_of_column,
         tile=tile,
+        W=width,
         taps=packed_taps(operands),
         spacing=builder.spacing,
         row_blocks=row_blocks,

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from gpufsa.opencl.discovery import open_device
 from gpufsa.workloads.kinds import integer_gpu
 from tests.harness import Model, as_gpu, launches
 from tests.quantised import check_quantised, constant_bytes, raw, scales
@@ -43,6 +44,14 @@ def random_products(model, rng, count):
 def test_sums_are_exact(device, seed):
     model = Model()
     random_products(model, np.random.default_rng(seed), 8)
+    assert_all_integer(check_quantised(model, "reference", device=device), model, 8)
+
+
+def test_sums_are_exact_with_vectors_of_eight():
+    if not open_device().target.is_cpu:
+        pytest.skip("needs a CPU device")
+    model, device = Model(), as_gpu(kind="cpu", vector_width=8)
+    random_products(model, np.random.default_rng(8), 8)
     assert_all_integer(check_quantised(model, "reference", device=device), model, 8)
 
 
