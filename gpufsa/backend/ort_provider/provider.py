@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from gpufsa.backend import loops as loops
@@ -67,7 +67,7 @@ class Provider:
             self._announced.update(layer.name for layer in new)
             warnings.warn(announcement(new), stacklevel=1)
 
-    def compile(self, graph: Graph, tensors: Tensors) -> Kernel:
+    def compile(self, graph: Graph, tensors: Callable[[Sequence[int]], Tensors]) -> Kernel:
         return Kernel(Runner(graph, self._factory), tensors)
 
 
@@ -90,9 +90,9 @@ def _is_plain(value: Value) -> bool:
 class Kernel:
     """Runs a partition. Tensors go straight between ONNX Runtime's memory and the device."""
 
-    def __init__(self, runner: Runner, tensors: Tensors) -> None:
-        self._runner, self._tensors = runner, tensors
-        self._inputs = [(i, value) for i, value in enumerate(runner.graph.inputs) if value.constant is None]
+    def __init__(self, runner: Runner, tensors: Callable[[Sequence[int]], Tensors]) -> None:
+        fed = {i: value for i, value in enumerate(runner.graph.inputs) if value.constant is None}
+        self._runner, self._tensors, self._inputs = runner, tensors(list(fed)), list(fed.values())
 
     def __call__(self, context: int) -> None:
         # ONNX Runtime lets several threads into one session.
@@ -100,7 +100,7 @@ class Kernel:
 
     def _run(self, context: int) -> None:
         queue = self._runner.factory.queue
-        feeds = {value: self._tensors.input(context, position) for position, value in self._inputs}
+        feeds = dict(zip(self._inputs, self._tensors.inputs(context), strict=True))
         for position, result in enumerate(self._runner.run(feeds)):
             address = self._tensors.output(context, position, result.shape)
             if isinstance(result, TensorHandle) and result.dtype.bits >= 8:

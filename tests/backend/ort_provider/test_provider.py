@@ -63,6 +63,33 @@ def test_new_sizes_build_nothing():
     assert open_device().builds == builds and placement(session) == ([["Add", "Tanh"]], [])
 
 
+def test_inputs_that_share_an_address_are_read_afresh_in_each_run():
+    model = Model()
+    model.add("Add", model.input(floats(2, 3), [None, None]), model.input(np.float32(1)))
+    model.add("Neg", model.input(floats(*[1] * 7, 2)))
+    session, memory = check(model), floats(6)
+    for shape in [(2, 3), (3, 2), (1, 4), (0, 2), (2, 3)]:
+        memory += 1
+        feeds = model.feeds | {"x0": memory[: np.prod(shape)].reshape(shape)}
+        assert_close(session.run(None, feeds), model.expected(feeds))
+
+
+def test_an_input_with_more_axes_than_numpy_has_is_an_error():
+    model = Model()
+    model.add("Neg", model.input(floats(1)))
+    proto = model.proto()
+    proto.graph.input[0].type.tensor_type.ClearField("shape")
+    feed = onnxruntime.OrtValue.ortvalue_from_shape_and_type([1] * 100, np.float32)
+    with pytest.raises(Fail, match="more than 64 axes"):
+        open_session(proto.SerializeToString()).run(None, {"x0": feed})
+
+
+def test_a_partition_may_have_no_input():
+    model = Model()
+    model.add("Neg", floats(2, 3))
+    assert placement(check(model, optimise=False)) == ([["Neg"]], [])
+
+
 def test_attributes_types_and_left_out_inputs_arrive_whole():
     model = Model()
     x = model.input(floats(1, 2, 6, 6), [None, 2, 6, 6])

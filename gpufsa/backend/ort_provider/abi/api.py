@@ -88,6 +88,7 @@ class Api:
 
     def __init__(self, base: int) -> None:
         table = _function(base, 0, 1, c_void_p)(VERSION)
+        self.addresses = {name: words(table, i + 1)[i] for name, (i, _, _) in _API.items()}
         self._bind(table, _API)
         self._bind(self.GetEpApi(), _EP_API)
 

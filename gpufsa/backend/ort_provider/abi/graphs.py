@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from gpufsa.backend.ort_provider.abi.api import Api, text_of
-from gpufsa.backend.ort_provider.abi.tensors import Tensors
+from gpufsa.backend.ort_provider.abi.tensors import locate
 from gpufsa.backend.raw_tensors import array_at
 from gpufsa.core.errors import Error, UnsupportedError
 from gpufsa.core.graph import Graph, Layer, Value
@@ -187,7 +187,7 @@ class Reader:
         return tuple(n if n >= 0 else text_of(label) or None for n, label in zip(sizes, labels, strict=True))
 
     def _constant(self, value: int, keep: bool) -> Constant:
-        address, shape, dtype = Tensors(self._api).locate(value)
+        address, shape, dtype = locate(self._api, value)
         if keep or math.prod(shape) <= SMALL:
             return constant(array_at(address, shape, dtype).copy(), dtype)
         return Constant(shape, dtype, lambda: array_at(address, shape, dtype))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import addressof
@@ -26,7 +27,7 @@ class Logic(Protocol):
 
     def claim(self, graph: Graph, parent: Layer | None) -> Sequence[Sequence[Layer]]: ...
 
-    def compile(self, graph: Graph, tensors: Tensors) -> Kernel: ...
+    def compile(self, graph: Graph, tensors: Callable[[Sequence[int]], Tensors]) -> Kernel: ...
 
 
 @dataclass
@@ -52,14 +53,15 @@ def install(library: str, name: str, version: str, logic: Callable[[Mapping[str,
     """Make the trampoline library yield a factory. `logic` gets each session's provider options."""
 
     def create_factories(label: int, base: int, logger: int, factories: int, room: int, count: int) -> int:
-        words(factories, 1)[0] = addressof(immortal(_Plugin(Api(base), name, version, logic)).factory)
+        words(factories, 1)[0] = addressof(immortal(_Plugin(Api(base), loaded, name, version, logic)).factory)
         words(count, 1)[0] = 1
         return _OK
 
     def recover(error: BaseException, label: int, base: int, *others: int) -> int:
         return Api(base).failure(describe(error))
 
-    hook = ctypes.c_size_t.in_dll(immortal(ctypes.CDLL(library)), "gpufsa_create_factories")
+    loaded = immortal(ctypes.PyDLL(library))
+    hook = ctypes.c_size_t.in_dll(loaded, "gpufsa_create_factories")
     hook.value = callback(create_factories, recover)
 
 
@@ -67,8 +69,14 @@ class _Plugin:
     """Each method is the member of that name in ONNX Runtime's onnxruntime_ep_c_api.h."""
 
     def __init__(
-        self, api: Api, name: str, version: str, logic: Callable[[Mapping[str, str]], Logic]
+        self,
+        api: Api,
+        library: ctypes.PyDLL,
+        name: str,
+        version: str,
+        logic: Callable[[Mapping[str, str]], Logic],
     ) -> None:
+        self._tensors = functools.partial(Tensors, api, library)
         self._api, self._logic, self._prefix = api, logic, f"ep.{name.lower()}."
         self._sessions: dict[int, _Session] = {}
         self._kernels: dict[int, tuple[Any, Kernel]] = {}
@@ -177,7 +185,7 @@ class _Plugin:
             fused = session.fused[self._api.text("Node_GetName", node)] = reader.fused(graph, node)
             info = struct(self._compute_info)
             session.infos.append(addressof(info))
-            self._kernels[addressof(info)] = info, session.logic.compile(fused, Tensors(self._api))
+            self._kernels[addressof(info)] = info, session.logic.compile(fused, self._tensors)
             words(out, count)[position] = addressof(info)
         return _OK
 
