@@ -106,7 +106,10 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'gpufsa' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"gpufsa.{_MODULES[name]}"), name)
+    from gpufsa.core.collector import collector_paused
+
+    with collector_paused():
+        return getattr(importlib.import_module(f"gpufsa.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

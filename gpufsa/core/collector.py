@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Lowering keeps most of what it makes, and rescanning that took a third of its time."""
+    """Importing and lowering keep most of what they make, and rescanning that takes up to a third longer."""
     enabled = gc.isenabled()
     gc.disable()
     try:

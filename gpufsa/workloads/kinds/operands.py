@@ -135,8 +135,13 @@ class Operands:
         padded = (batches, k + -k % depth, n + -n % columns)
 
         def read() -> Any:
-            data = np.zeros(padded, stored.numpy)
             values = evaluate(table)
+            if padded == (batches, k, n) and values.squeeze().ndim <= 2:
+                return arrange(values.reshape(padded).astype(stored.numpy, copy=False))
+            # Transposing a whole matrix misses the cache, so that is left to `arrange`'s narrow panels.
+            data = np.zeros(padded, stored.numpy)
+            if values.strides[-1:] != (values.itemsize,):
+                data = data.reshape(batches, padded[2], padded[1]).swapaxes(1, 2)
             # Splitting axes always gives a view, whereas joining those of `values` would copy them.
             data[:, :k, :n].reshape(values.shape)[...] = values
             return arrange(data)
