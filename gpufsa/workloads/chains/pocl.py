@@ -6,13 +6,12 @@ system, and one that has waited long offers its core to the others.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 from gpufsa.core.target import Target
 from gpufsa.workloads.builder import CPU_SPACING
 from gpufsa.workloads.chains.writer import ChainWriter, head_and_body, parameter_types
-from gpufsa.workloads.codegen.writer import Kernel
+from gpufsa.workloads.codegen.writer import OUT_OF_LINE, Kernel
 
 PARTS_PER_CORE = 8
 _CHAINABLE = {"attention_cpu", "elementwise", "integer_cpu", "product_cpu", "reduction", "winograd_cpu"}
@@ -26,18 +25,18 @@ def suits(members: Sequence[Kernel], target: Target) -> bool:
     return target.can_wait
 
 
-def _functions(kernel: Kernel) -> str:
+def _function(kernel: Kernel) -> str:
     """A kernel as a function that does a range of its work-groups."""
     name, (head, body) = kernel.name, head_and_body(kernel)
     body = body.replace("get_global_id(0)", "own_group").replace("get_local_id(0)", "0")
-    arguments = ", ".join(re.findall(r"\w+(?=,|$)", head))
     return (
-        f"static __attribute__((always_inline)) void {name}_group(const size_t own_group,{head}) {{{body}"
-        # Unless told the width, LLVM splits 512-bit vectors in a function that is not a kernel.
-        "static __attribute__((noinline, min_vector_width(512)))\n"
-        f"void {name}_part(const uint2 range,{head}) {{\n"
+        f"{OUT_OF_LINE}\nvoid {name}_part(const uint2 range,{head}) {{\n"
         "  #pragma clang loop unroll(disable) vectorize(disable)\n"
-        f"  for (uint group = range.x; group < range.y; ++group) {name}_group(group, {arguments});\n"
+        "  for (uint group = range.x; group < range.y; ++group) {\n"
+        "    const size_t own_group = group;\n"
+        f"    {{{body.replace('return;', 'goto group_done;')}"
+        "    group_done:;\n"
+        "  }\n"
         "}\n"
     )
 
@@ -52,7 +51,7 @@ def build(writer: ChainWriter) -> Kernel:
         "chain_pocl.cl",
         groups=cores * CPU_SPACING,
         threads=1,
-        parts={f"{name}_part": _functions(kernel) for name, kernel in writer.kernels.items()},
+        parts={f"{name}_part": _function(kernel) for name, kernel in writer.kernels.items()},
         steps=steps,
         cores=cores,
         spacing=CPU_SPACING,

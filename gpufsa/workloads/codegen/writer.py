@@ -23,6 +23,9 @@ from gpufsa.workloads.codegen import c_types
 from gpufsa.workloads.codegen.block import Block, lane
 from gpufsa.workloads.layout import Storage
 
+# Unless told the width, LLVM splits 512-bit vectors in a function that is not a kernel.
+OUT_OF_LINE = "static __attribute__((noinline, min_vector_width(512)))"
+
 
 def var(name: str, extent: Size) -> Size:
     """A C variable that the template keeps from 0 up to `extent`, for use in indices."""
@@ -37,6 +40,7 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
     autoescape=False,
     auto_reload=False,
+    optimized=False,  # Folding constants takes longer than it saves.
 )
 _templates.globals.update(
     F32=DataType.F32,
@@ -157,6 +161,13 @@ class KernelWriter:
         if name not in self._helpers:
             module = _templates.get_template("helpers.cl").make_module({"helper": self.helper})
             self._helpers[name] = _indented(getattr(module, macro)(name, *arguments))
+        return name
+
+    def function(self, parameters: str, body: str) -> str:
+        """The name of a procedure that is compiled once, however many kernels call it."""
+        text = _indented(f"({parameters}) {{\n{body}\n}}")
+        name = f"fsa_shared_{hashlib.sha256(text.encode()).hexdigest()[:12]}"
+        self._helpers[name] = f"{OUT_OF_LINE}\nvoid {name}{text}"
         return name
 
     def set(self, destination: str, e: Any, width: int = 1) -> str:

@@ -41,26 +41,36 @@ for (int i = 0; i < {{ count }}; ++i) {
 }
 {% endmacro %}
 
-{% macro register_tile(a) %}
-{{ V }} (*sum)[{{ NV }}] = sums[{{ 0 if one_pass else "p * " ~ tile.row_tiles ~ " + t" }}];
+{# The sums so far, and a * b on top. #}
+{% macro accumulate(a, b, ahead=none) %}
 {{ tiles.each(tile, V ~ " {c} = 0.0f") }}
 {% if not one_pass %}
 if (first_k) {
   {{ tiles.each(tile, "{c} = sum[{i}][{v}]") }}
 }
 {% endif %}
+{{ tiles.multiply(kernel, tile, W, "depth", a, b, ahead) }}
+{% endmacro %}
+
+{% macro register_tile(a) %}
+{% set keep = tiles.each(tile, "sum[{i}][{v}] = {c}") %}
+{{ V }} (*sum)[{{ NV }}] = sums[{{ 0 if one_pass else "p * " ~ tile.row_tiles ~ " + t" }}];
 {% if weights is none %}
-{{ tiles.multiply(kernel, tile, W, "depth", a, "packed_b[j][{v}]") }}
+{{ accumulate(a, "packed_b[j][{v}]") }}
+{{ keep }}
 {% else %}
-const global {{ kernel.element(weights) }} *b = {{ kernel.buffer(weights) }} + ((long)(batch * {{ panels }} + panel) * {{ K }} + first_k) * {{ NR }};
+{% set pointer = "const global %s *b" % kernel.element(weights) %}
+{% set b = kernel.vector_at(weights, "b + j * %d + {v} * %d" % (NR, W), W) %}
+{{ pointer }} = {{ kernel.buffer(weights) }} + ((long)(batch * {{ panels }} + panel) * {{ K }} + first_k) * {{ NR }};
 {% if not tile.rows_outermost %}
 // Each tile of rows fetches its share of the next panel from memory.
 const size_t next = (size_t)(p + 1 < panels ? b + {{ K * NR }} : b - (long)p * {{ K * NR }} + {{ KC * NR }}) + t * share * depth;
-{% endif %}
-{% set b = kernel.vector_at(weights, "b + j * %d + {v} * %d" % (NR, W), W) %}
-{{ tiles.multiply(kernel, tile, W, "depth", a, b, none if tile.rows_outermost else "next + j * share") }}
-{% endif %}
-{% if tile.rows_outermost and operands.has_light_epilogue %}
+{# Most of a model's products have this part in common, and it is the slowest to compile. #}
+{% set parameters = "%s (*sum)[%d], const float *a, %s, int first_k, int depth, size_t next, long share" % (V, NV, pointer) %}
+{{ kernel.function(parameters, accumulate(a, b, "next + j * share") ~ keep) }}(sum, a, b, first_k, depth, next, share);
+{% else %}
+{{ accumulate(a, b) }}
+{% if operands.has_light_epilogue %}
 if ((t + 1) * {{ MR }} <= rows) {
   {{ V }} totals[{{ MR }}][{{ NV }}];
   {{ tiles.each(tile, "totals[{i}][{v}] = {c}") }}
@@ -73,7 +83,9 @@ if ((t + 1) * {{ MR }} <= rows) {
   continue;
 }
 {% endif %}
-{{ tiles.each(tile, "sum[{i}][{v}] = {c}") }}
+{{ keep }}
+{% endif %}
+{% endif %}
 if (first_k + {{ KC }} < {{ kernel.size(K) }}) continue;
 #pragma unroll 1
 for (int i = 0; i < min({{ MR }}, rows - t * {{ MR }}); ++i) {

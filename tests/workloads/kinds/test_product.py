@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpufsa.opencl.discovery import open_device
-from tests.harness import Model, as_gpu, check_every_schedule, floats, launches
+from tests.harness import Model, as_gpu, check_every_schedule, floats, launches, launches_of
 
 TOLERANCES = {"fp32": 1e-5, "tf32": 5e-3, "fp16": 2e-2}
 
@@ -110,3 +110,26 @@ def test_siblings_are_one_product_unless_one_is_an_output(device):
         return sum(kernel.name.startswith("product") for kernel in kernels)
 
     assert (siblings(keep=False), siblings(keep=True)) == (1, 2)
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("columns", [192, 37])
+def test_weights_pack_from_any_order_with_padding_or_without(device, precision, columns):
+    model = Model()
+    x, image = model.input(floats(9, 128)), model.input(floats(1, 16, 5, 6))
+    model.add("Gemm", x, floats(128, columns))
+    model.add("Gemm", model.add("Neg", x), floats(columns, 128), transB=1)
+    model.add("MatMul", model.add("Abs", x), model.add("Transpose", floats(2, columns, 128), perm=[0, 2, 1]))
+    model.add("Conv", image, floats(columns, 16, 2, 4))
+    options = {"device": device, "precision": precision, "tolerance": TOLERANCES[precision]}
+    assert check_every_schedule(model, ranks=slice(1), **options)
+
+
+def test_cpu_products_of_one_tile_share_their_inner_loop():
+    model = Model()
+    for columns in (64, 128, 192):
+        model.add("MatMul", model.input(floats(12, 600)), floats(600, columns))
+    session = model.check(device=as_gpu(kind="cpu", vector_width=8, compute_units=1), atol=1e-3)
+    kernels = [kernel for launch in launches_of(session) for kernel in launch.members or [launch]]
+    assert len({kernel.name for kernel in kernels}) == 3
+    assert len({name for kernel in kernels for name in kernel.helpers if "shared" in name}) == 1
