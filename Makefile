@@ -22,7 +22,7 @@ test-long: .venv/installed-dev
 # Oclgrind misreads the 1- and 3-bit integers that LLVM's optimiser makes, so that is off.
 test-drivers: .venv/installed-dev
 	GPUFSA_DEVICE=portable $(BIN)/pytest -q -n auto tests/drivers
-	oclgrind --data-races --max-errors 1000000 --build-options -cl-opt-disable $(BIN)/pytest -q tests/drivers
+	oclgrind --data-races --max-errors 1000000 --local-mem-size 65536 --build-options -cl-opt-disable $(BIN)/pytest -q tests/drivers
 	GPUFSA_DEVICE=rusticl RUSTICL_ENABLE=llvmpipe LP_CL=1 $(BIN)/pytest -q -n auto tests/drivers
 
 # onnx's node tests with no fallback. ONLY=regex chooses some.

@@ -17,6 +17,7 @@ from gpufsa.opencl.discovery import open_device
 from gpufsa.workloads import kinds
 from gpufsa.workloads.codegen import writer
 from gpufsa.workloads.executable import Executable
+from gpufsa.workloads.kinds import winograd_gpu
 from tests.drivers.cases import CASES
 from tests.graphs import RandomGraph
 from tests.harness import Model, as_gpu, assert_close, floats, launches
@@ -26,18 +27,19 @@ SMALL = {"local_bytes": 16 << 10, "max_parameter_bytes": 1024, "max_allocation":
 TARGETS = {
     "64 work-items": SMALL | {"max_work_group": 64, "compute_units": 2},
     "256 work-items": SMALL | {"compute_units": 8},
-    "32 KB local": {"compute_units": 8},
+    "64 KB local": {"compute_units": 8, "local_bytes": 64 << 10},
     "CPU": {"kind": "cpu", "vector_width": 8, "compute_units": 2},
 }
 
 
-# Cases that are there for a CPU's template, and only slow elsewhere.
+# Cases that are too slow to simulate with every schedule of a GPU.
 FOR_CPUS = {"winograd"}
 
 
 def run_checked(model, target, position=0, tolerance=1e-4, **options):
     """Run with the schedule at a position of each list. Returns the longest list's length."""
-    device, lengths = as_gpu(**TARGETS[target]), [1]
+    room = min(TARGETS[target].get("local_bytes", 32 << 10), open_device().target.local_bytes)
+    device, lengths = as_gpu(**TARGETS[target] | {"local_bytes": room}), [1]
     session = model.session(device=device, **options)
 
     def choose(work, schedules):
@@ -78,8 +80,23 @@ def test_the_first_schedule_on_the_smallest_gpu(case):
 def test_every_schedule(case, target):
     count = run_checked(CASES[case](), target)
     # The smaller targets have only schedules that the largest has too.
-    for position in range(1, count) if target in ("32 KB local", "CPU") else ():
+    for position in range(1, count) if target in ("64 KB local", "CPU") else ():
         run_checked(CASES[case](), target, position)
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("no_second_chance")
+@pytest.mark.parametrize("kilobytes", [32, 48])
+def test_winograd_on_gpus(kilobytes, monkeypatch):
+    if open_device().target.local_bytes < kilobytes << 10:
+        pytest.skip("needs more local memory")
+    monkeypatch.setitem(TARGETS, "GPU", {"compute_units": 1, "local_bytes": kilobytes << 10})
+    model, chosen, build = Model(), [], winograd_gpu.build
+    monkeypatch.setattr(winograd_gpu, "build", lambda *given: chosen.append(given[-1]) or build(*given))
+    x = model.add("Transpose", model.input(floats(1, 9, 12, 38)), perm=[0, 3, 1, 2])
+    model.add("Relu", model.add("Conv", x, floats(63, 38, 3, 3) / 18, pads=[1] * 4))
+    run_checked(model, "GPU")
+    assert [schedule.columns for schedule in chosen] == [{32: 32, 48: 64}[kilobytes]]
 
 
 @pytest.mark.long
@@ -147,7 +164,7 @@ def test_the_cases_use_every_portable_template(monkeypatch):
         raise Planned
 
     monkeypatch.setattr(Executable, "__init__", stop)
-    for build, target, end in itertools.product(CASES.values(), ("32 KB local", "CPU"), (0, -1)):
+    for build, target, end in itertools.product(CASES.values(), ("64 KB local", "CPU"), (0, -1)):
         model = build()
         session = model.session(device=as_gpu(**TARGETS[target], can_wait=True))
         session._factory.options = replace(

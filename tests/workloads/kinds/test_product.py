@@ -69,17 +69,6 @@ def test_shared_local_memory_is_not_used():
     assert all("local " not in kernel.source for kernel in kernels if kernel.name.startswith("product"))
 
 
-def test_winograd_serves_any_batch_and_image_size():
-    model, image = Model(), ["n", 32, "h", "w"]
-    x = model.add("Conv", model.input(floats(2, 32, 14, 13), image), floats(32, 32, 1, 1))
-    y = model.add("Conv", x, floats(32, 32, 3, 3), floats(32), pads=[1] * 4)
-    model.add("Conv", model.add("Relu", model.add("Add", x, y)), floats(41, 32, 3, 3), pads=[0, 2, 0, 0])
-    others = [{"x0": floats(3, 32, 9, 22)}, {"x0": floats(2, 32, 4, 5)}]
-    on_cpu = as_gpu(kind="cpu", vector_width=8) if open_device().target.is_cpu else None
-    templates = check_every_schedule(model, *others, device=on_cpu, ranks=slice(1))
-    assert ("winograd_cpu" in templates) == (on_cpu is not None)
-
-
 def test_fp16_halves_the_memory_but_not_a_masks_range():
     model = Model()
     x, mask = (
