@@ -16,10 +16,17 @@ def run_batch(session, batch):
 
 
 def predict(client, session, inputs, batch_size):
-    # Each worker unpickles the session once, onto its own device, and its tasks share that copy.
-    shared = client.scatter(session, broadcast=True, hash=False)
-    batches = client.scatter([inputs[i : i + batch_size] for i in range(0, len(inputs), batch_size)])
-    return np.concatenate(client.gather([client.submit(run_batch, shared, batch) for batch in batches]))
+    # Dask's memory manager would drop a worker's copy as spare, and the worker would load it again.
+    managed = client.amm.running()
+    client.amm.stop()
+    try:
+        # Each worker unpickles the session once, onto its own device, and its tasks share that copy.
+        shared = client.scatter(session, broadcast=True, hash=False)
+        batches = client.scatter([inputs[i : i + batch_size] for i in range(0, len(inputs), batch_size)])
+        return np.concatenate(client.gather([client.submit(run_batch, shared, batch) for batch in batches]))
+    finally:
+        if managed:
+            client.amm.start()
 
 
 def local_cluster():

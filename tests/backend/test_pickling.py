@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 import pickle
 
 import numpy as np
@@ -61,7 +62,7 @@ def test_a_model_that_takes_a_map_survives():
     assert twin.run(None, {"features": {"v": 2.0}})[0].tolist() == [[0, 2]]
 
 
-def test_the_dask_example_keeps_one_session_on_each_worker():
+def test_the_dask_example_keeps_one_session_on_each_worker(monkeypatch):
     distributed = pytest.importorskip("distributed")
     from examples import dask_batches
 
@@ -73,8 +74,21 @@ def test_the_dask_example_keeps_one_session_on_each_worker():
 
     model, inputs = small_model(), floats(42, 5)
     with dask_batches.local_cluster() as client:
+        submit = client.submit
+
+        def after_a_pause(*task):
+            """The memory manager, if it is on, gets its turn while no task needs the session."""
+            if client.amm.running():
+                client.amm.run_once()
+            future = submit(*task, workers=next(workers))
+            distributed.wait(future)
+            return future
+
+        workers = itertools.cycle(client.nthreads())
+        monkeypatch.setattr(client, "submit", after_a_pause)
         outputs = dask_batches.predict(client, Counted(model.proto(), fallback=False), inputs, 4)
         sessions = client.run(lambda dask_worker: len(dask_worker.used))
+        assert client.amm.running()
     assert all(address.startswith("tcp://127.0.0.1:") for address in sessions)
     assert list(sessions.values()) == [1, 1]
     np.testing.assert_allclose(outputs, model.expected({"x0": inputs})[0], 1e-4, 1e-5)
