@@ -10,11 +10,11 @@ from tests.harness import Model, as_gpu, check_every_schedule, floats
 GPU = {"compute_units": 2, "local_bytes": 48 << 10}
 
 
-def residual():
+def residual(columns):
     model, image = Model(), ["n", 32, "h", "w"]
     x = model.add("Conv", model.input(floats(2, 32, 14, 13), image), floats(32, 32, 1, 1))
     y = model.add("Conv", x, floats(32, 32, 3, 3), floats(32), pads=[1] * 4)
-    model.add("Conv", model.add("Relu", model.add("Add", x, y)), floats(61, 32, 3, 3), pads=[0, 2, 0, 0])
+    model.add("Conv", model.add("Relu", model.add("Add", x, y)), floats(columns, 32, 3, 3), pads=[0, 2, 0, 0])
     return model, {"x0": floats(3, 32, 9, 22)}, {"x0": floats(2, 32, 4, 5)}
 
 
@@ -27,12 +27,12 @@ def convolution(shape, columns, **attributes):
 
 def test_any_batch_and_image_size_on_a_cpu():
     on_cpu = as_gpu(kind="cpu", vector_width=8) if open_device().target.is_cpu else None
-    templates = check_every_schedule(*residual(), device=on_cpu, ranks=slice(1))
+    templates = check_every_schedule(*residual(41), device=on_cpu, ranks=slice(1))
     assert ("winograd_cpu" in templates) == (on_cpu is not None)
 
 
 def test_any_batch_and_image_size_on_a_gpu():
-    assert "winograd_gpu" in check_every_schedule(*residual(), device=as_gpu(**GPU), ranks=slice(2))
+    assert "winograd_gpu" in check_every_schedule(*residual(61), device=as_gpu(**GPU), ranks=slice(2))
 
 
 @pytest.mark.parametrize("seed", range(4))
