@@ -18,6 +18,7 @@ import numpy as np
 
 from gpufsa.backend import patterns
 from gpufsa.backend.patterns import Bindings, Data, RunValue
+from gpufsa.backend.round_trip import RoundTrip
 from gpufsa.core.collector import collector_paused
 from gpufsa.core.errors import ModelError, UnsupportedError
 from gpufsa.core.evaluate import evaluate
@@ -154,6 +155,27 @@ class Runner:
                 results = zip(layer.outputs, step(values), strict=False)
                 feeds.update((v, result) for v, result in results if v is not None)
             stage = variant.following
+
+    def round_trip(self, feeds: Mapping[Value, Any]) -> RoundTrip | None:
+        """A faster way to run NumPy feeds of these shapes, if the plan of the latest run allows it.
+
+        That plan must be the whole graph, read no feed on the host, and compute every output.
+        """
+        stage = self._first.get(tuple(feeds))
+        if stage is None or not stage.variants:
+            return None
+        variant, sizes = stage.variants[0], Bindings()
+        if variant.following or variant.contents or variant.executable.untried:
+            return None
+        computed = {stand_in: tensor for tensor, stand_in in variant.handed_on.items()}
+        results = [variant.lowered[value] for value in self.graph.outputs]
+        if not all(isinstance(r, Input) and r in computed and r.dtype.bits >= 8 for r in results):
+            return None
+        if not self._fits(variant, list(feeds.values()), sizes, Data(), lambda tensor: None):
+            return None
+        positions = {arrival: position for position, arrival in enumerate(variant.arrivals)}
+        inputs = {tensor: positions[tensor] for tensor in variant.executable.inputs}
+        return RoundTrip(variant.executable, sizes, inputs, [computed[result] for result in results])
 
     def _step(self, layer: Layer) -> Step:
         step = self._steps.get(layer) or STEPS[layer.domain, layer.op](layer, self.factory)

@@ -37,7 +37,11 @@ class TensorHandle:
 
 
 class Queue:
-    """An in-order queue. Buffers for inputs and outputs come from its pool and return there."""
+    """An in-order queue. Buffers for inputs and outputs come from its pool and return there.
+
+    A copy to or from the host waits, unless it gets a `pending` list for its event. Keep that list,
+    and leave the array alone, until the queue has finished.
+    """
 
     def __init__(self, device: Device, profiling: bool = False) -> None:
         self.device = device
@@ -74,16 +78,21 @@ class Queue:
         mapped = cl.enqueue_map_buffer(self.cl, buffer, access, 0, (buffer.size,), np.dtype("u1"))[0]
         return mapped[:nbytes].view(dtype).reshape(shape)
 
-    def write(self, buffer: Any, array: Any) -> None:
+    def _transfer(self, to: Any, source: Any, pending: list[Any] | None) -> None:
+        event = cl.enqueue_copy(self.cl, to, source, is_blocking=pending is None)
+        if pending is not None:
+            pending.append(event)
+
+    def write(self, buffer: Any, array: Any, pending: list[Any] | None = None) -> None:
         if array.size == 1:
             # Unlike a copy, a fill does not wait for earlier launches: a loop's counter stalls nothing.
             cl.enqueue_fill_buffer(self.cl, buffer, _bytes_of(array), 0, array.nbytes)
         elif array.size:
-            cl.enqueue_copy(self.cl, buffer, _bytes_of(np.ascontiguousarray(array)))
+            self._transfer(buffer, _bytes_of(np.ascontiguousarray(array)), pending)
 
-    def upload(self, array: Any) -> TensorHandle:
+    def upload(self, array: Any, pending: list[Any] | None = None) -> TensorHandle:
         handle = self.empty(array.shape, DataType.from_numpy(array.dtype))
-        self.write(handle.buffer, array.astype(handle.dtype.numpy, copy=False))
+        self.write(handle.buffer, array.astype(handle.dtype.numpy, copy=False), pending)
         return handle
 
     def adopt(self, array: Any) -> TensorHandle:
@@ -117,10 +126,10 @@ class Queue:
         queue.finish()
         return TensorHandle(buffer, array.shape, dtype)
 
-    def download(self, handle: TensorHandle, into: Any = None) -> Any:
+    def download(self, handle: TensorHandle, into: Any = None, pending: list[Any] | None = None) -> Any:
         array = np.empty(handle.shape, handle.dtype.numpy) if into is None else into
         if array.size:
-            cl.enqueue_copy(self.cl, _bytes_of(array), handle.buffer)
+            self._transfer(_bytes_of(array), handle.buffer, pending)
         return array
 
     def copy(self, handle: TensorHandle) -> TensorHandle:

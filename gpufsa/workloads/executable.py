@@ -24,6 +24,7 @@ from gpufsa.workloads.plan import Plan
 from gpufsa.workloads.random_keys import RandomKeys
 from gpufsa.workloads.refusals import Planner
 
+Handles = Mapping[Tensor, TensorHandle]
 _REFUSALS = (
     cl.status_code.INVALID_WORK_GROUP_SIZE,
     cl.status_code.INVALID_WORK_ITEM_SIZE,
@@ -157,11 +158,14 @@ class Executable:
         self._bound = None
 
     def run(
-        self, sizes: Mapping[Symbol, int], inputs: Mapping[Tensor, TensorHandle]
+        self, sizes: Mapping[Symbol, int], inputs: Handles, then: Callable[[Handles], None] | None = None
     ) -> dict[Tensor, TensorHandle]:
-        """Enqueue the launches and return the outputs. It waits only if the plan has checks."""
+        """Enqueue the launches and return the outputs. It waits only if the plan has checks.
+
+        `then` gets the outputs before that wait, to enqueue more.
+        """
         if self._planner is not None:
-            return self._first_run(sizes, inputs)
+            return self._first_run(sizes, inputs, then)
         queue = self.workspace.queue
         try:
             if sizes != self._bound:
@@ -174,6 +178,8 @@ class Executable:
             keys = [self._draw(key) for key in self._keys]
             self._enqueue(sizes)
             del keys  # Their buffers return to the pool only now.
+            if then:
+                then(outputs)
             if self._checks:
                 self._verify()
         except BaseException as error:
@@ -195,14 +201,14 @@ class Executable:
         return handle
 
     def _first_run(
-        self, sizes: Mapping[Symbol, int], inputs: Mapping[Tensor, TensorHandle]
+        self, sizes: Mapping[Symbol, int], inputs: Handles, then: Callable[[Handles], None] | None
     ) -> dict[Tensor, TensorHandle]:
         planner, self._planner = self._planner, None
         assert planner is not None
         try:
             while True:
                 try:
-                    return self.run(sizes, inputs)
+                    return self.run(sizes, inputs, then)
                 except _Refused as error:
                     following = planner.without(error.kernel, built=True)
                     if following is None:

@@ -12,9 +12,11 @@ from gpufsa.backend.fallback import announcement
 from gpufsa.backend.ort_provider.abi.tensors import Tensors
 from gpufsa.backend.partition import Partition, partition
 from gpufsa.backend.raw_tensors import array_at, write_at
+from gpufsa.backend.round_trip import RoundTrip
 from gpufsa.backend.runner import Runner, on_host
 from gpufsa.core.errors import InputError
 from gpufsa.core.graph import Graph, Layer, Value
+from gpufsa.core.types import DataType
 from gpufsa.layer_support.analysis import Analysis
 from gpufsa.layer_support.onnx_graphs import has_body
 from gpufsa.opencl.queue import TensorHandle
@@ -93,15 +95,32 @@ class Kernel:
     def __init__(self, runner: Runner, tensors: Callable[[Sequence[int]], Tensors]) -> None:
         fed = {i: value for i, value in enumerate(runner.graph.inputs) if value.constant is None}
         self._runner, self._tensors, self._inputs = runner, tensors(list(fed)), list(fed.values())
+        self._shapes: list[tuple[int, ...]] | None = None
+        self._trip: RoundTrip | None = None
 
     def __call__(self, context: int) -> None:
         # ONNX Runtime lets several threads into one session.
         self._runner.factory.exclusively(self._run, context)
 
     def _run(self, context: int) -> None:
+        def place(position: int, shape: tuple[int, ...], dtype: DataType) -> Any:
+            return array_at(self._tensors.output(context, position, shape), shape, dtype)
+
+        arrays = self._tensors.inputs(context)
+        if (shapes := [array.shape for array in arrays]) != self._shapes or not self._trip:
+            self._trip, self._shapes = None, shapes
+            self._trip = self._runner.round_trip(self._feeds(arrays))
+        if self._trip:
+            self._trip.run(arrays, place)
+        else:
+            self._run_in_stages(context, arrays)
+
+    def _feeds(self, arrays: Sequence[Any]) -> dict[Value, Any]:
+        return dict(zip(self._inputs, arrays, strict=True))
+
+    def _run_in_stages(self, context: int, arrays: Sequence[Any]) -> None:
         queue = self._runner.factory.queue
-        feeds = dict(zip(self._inputs, self._tensors.inputs(context), strict=True))
-        for position, result in enumerate(self._runner.run(feeds)):
+        for position, result in enumerate(self._runner.run(self._feeds(arrays))):
             address = self._tensors.output(context, position, result.shape)
             if isinstance(result, TensorHandle) and result.dtype.bits >= 8:
                 queue.download(result, into=array_at(address, result.shape, result.dtype))

@@ -34,6 +34,7 @@ def placement(session):
 
 def check(model, *more_feeds, **options):
     session = open_session(model, **options)
-    for feeds in (model.feeds, *more_feeds):
+    # A repeated run may take another path than the first.
+    for feeds in (model.feeds, model.feeds, *more_feeds):
         assert_close(session.run(None, feeds), model.expected(feeds))
     return session

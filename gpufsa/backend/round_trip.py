@@ -1,0 +1,41 @@
+"""A run from host memory to host memory that waits for the device once, not for each copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gpufsa.backend.patterns import Bindings
+from gpufsa.core.tensor import Tensor
+from gpufsa.core.types import DataType
+from gpufsa.workloads.executable import Executable, Handles
+
+# Gives the array to fill for the output at a position, of a shape and type.
+Place = Callable[[int, tuple[int, ...], DataType], Any]
+
+
+@dataclass(frozen=True)
+class RoundTrip:
+    """A whole graph as one executable, for feeds of fixed shapes. `inputs` gives each tensor's feed."""
+
+    executable: Executable
+    sizes: Bindings
+    inputs: Mapping[Tensor, int]
+    outputs: Sequence[Tensor]
+
+    def run(self, feeds: Sequence[Any], place: Place) -> None:
+        queue = self.executable.workspace.queue
+        copies: list[Any] = []
+
+        def download(results: Handles) -> None:
+            for position, tensor in enumerate(self.outputs):
+                handle = results[tensor]
+                queue.download(handle, place(position, handle.shape, handle.dtype), copies)
+
+        try:
+            inputs = {tensor: queue.upload(feeds[i], copies) for tensor, i in self.inputs.items()}
+            self.executable.run(self.sizes, inputs, download)
+        finally:
+            # The caller may free the arrays next. Ctrl-C could stop a Python function short of this wait.
+            queue.cl.finish()
