@@ -1,3 +1,4 @@
+{% import "gpu_tiles.cl" as tiles %}
 {% set BM, BN, BK, TM, TN, T = tile.rows, tile.columns, tile.depth, tile.item_rows, tile.item_columns, tile.threads %}
 {% set M, N, K = operands.rows, operands.columns, operands.depth %}
 {% set batch, steps, X, Y = var("batch", operands.batches), ceil_div(K, BK), BN // TN, BM // TM %}
@@ -66,9 +67,7 @@ local float4 *const tile_a = memory, *const tile_b = memory + {{ 2 * BK * AP }};
 {{ ctype(F32, width) }} next_{{ name }}[{{ ceil_div(size * BK // width, T) }}];
 {% endfor %}
 float4 sums[{{ TM }}][{{ TN // 4 }}];
-{% for i in range(TM) %}
-{% for j in range(TN // 4) %}sums[{{ i }}][{{ j }}] = {% endfor %}0.0f;
-{% endfor %}
+{{ tiles.clear(TM, TN) }}
 
 {
   const int step = 0;
@@ -84,20 +83,7 @@ for (int step = 1; step <= {{ kernel.size(steps) }}; ++step) {
     {{ fetching }}
   }
   local const float4 *const a = tile_a + first * {{ AP }} + y, *const b = tile_b + first * {{ BP }} + x;
-  #pragma unroll
-  for (int k = 0; k < {{ BK // tile.slices }}; ++k) {
-    {% for j in range(TN // 4) %}
-    const float4 b{{ j }} = b[k * {{ BP }} + {{ j * X }}];
-    {% endfor %}
-    {% for i in range(TM // 4) %}
-    const float4 a{{ i }} = a[k * {{ AP }} + {{ i * Y }}];
-    {% endfor %}
-    {% for i in range(TM) %}
-    {% for j in range(TN // 4) %}
-    sums[{{ i }}][{{ j }}] += a{{ i // 4 }}.s{{ i % 4 }} * b{{ j }};
-    {% endfor %}
-    {% endfor %}
-  }
+  {{ tiles.multiply(TM, TN, BK // tile.slices, AP, BP, Y, X) }}
   if (step < {{ kernel.size(steps) }}) {
     {{ put("side") }}
   }

@@ -1,3 +1,4 @@
+{% import "gpu_tiles.cl" as tiles %}
 {% set BM, BN, BK, TM, TN, T = tile.rows, tile.columns, tile.depth, 8, 8, tile.threads %}
 {% set X, Y, AP, BP, place = BN // TN, BM // TM, BM // 4 + 1, BN // 4, var("place", image.count) %}
 {# In float4s, local memory holds inputs of (16, BK, AP) and then weights of (16, BK, BP). #}
@@ -42,9 +43,7 @@ const global float4 *const weights = (const global float4 *){{ kernel.buffer(wei
 local float4 memory[{{ tile.local_bytes // 16 }}];
 float d[16];
 float4 next_b[{{ B // T }}], sums[{{ TM }}][{{ TN // 4 }}];
-{% for i in range(TM) %}
-{% for j in range(TN // 4) %}sums[{{ i }}][{{ j }}] = {% endfor %}0.0f;
-{% endfor %}
+{{ tiles.clear(TM, TN) }}
 
 {
   const int step = 0;
@@ -59,20 +58,7 @@ for (int step = 1; step <= {{ steps }}; ++step) {
     {{ fetching }}
   }
   local const float4 *const a = memory + plane * {{ BK * AP }} + y, *const b = memory + {{ A }} + plane * {{ BK * BP }} + x;
-  #pragma unroll
-  for (int k = 0; k < {{ BK }}; ++k) {
-    {% for j in range(TN // 4) %}
-    const float4 b{{ j }} = b[k * {{ BP }} + {{ j * X }}];
-    {% endfor %}
-    {% for i in range(TM // 4) %}
-    const float4 a{{ i }} = a[k * {{ AP }} + {{ i * Y }}];
-    {% endfor %}
-    {% for i in range(TM) %}
-    {% for j in range(TN // 4) %}
-    sums[{{ i }}][{{ j }}] += a{{ i // 4 }}.s{{ i % 4 }} * b{{ j }};
-    {% endfor %}
-    {% endfor %}
-  }
+  {{ tiles.multiply(TM, TN, BK, AP, BP, Y, X) }}
   barrier(CLK_LOCAL_MEM_FENCE);
   if (step < {{ steps }}) {
     {{ put() }}
