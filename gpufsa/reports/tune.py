@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter, defaultdict
+import statistics
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gpufsa.backend.loader import ModelSource
+from gpufsa.backend.runner import Runner
 from gpufsa.backend.session import InferenceSession
 from gpufsa.core.target import Precision
 from gpufsa.inputs.feeds import read_inputs
-from gpufsa.reports.bench import check_runs
+from gpufsa.reports.bench import check_runs, timed
 from gpufsa.reports.difference import difference
 from gpufsa.reports.report import Progress, Report, silent
 from gpufsa.reports.text import model_name
-from gpufsa.workloads.tuning import Tuning
+from gpufsa.workloads.builder import Chooser
+from gpufsa.workloads.tuning import Tuning, key, position_of
 
 # Schedules sum in different orders, and tensor cores round where the others do not.
 _TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2}
 # A smaller gain may well be noise.
 _WORTH_CHANGING = 0.97
+# Whole runs with the defaults, and with the winners, are timed for at least this long.
+_WHOLE_RUNS_MS = 300
+# The name of a piece of work, and its default schedule.
+Work = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -33,11 +40,12 @@ class Winner:
     candidates: int
     default_ms: float
     tuned_ms: float
+    default: str = ""
 
 
 @dataclass(frozen=True)
 class Tuned(Report):
-    """`rejected` gives the cause for each round of candidates that failed or changed the outputs."""
+    """`rejected` gives the cause for each set of candidates that changed the outputs or slowed the model."""
 
     format = "tune"
     model: str
@@ -49,30 +57,31 @@ class Tuned(Report):
 
 
 class _Round:
-    """A chooser that gives every piece of work its candidate of one rank, or else its default."""
+    """A chooser that tries the candidates of one rank, just as it would apply them once stored."""
 
     def __init__(self, rank: int) -> None:
         self.rank, self.most = rank, 1
-        self.chosen: dict[int, tuple[str, object]] = {}
+        self.tried: dict[Work, str] = {}
+        self._offered: dict[int, tuple[Work, object]] = {}
 
-    def __call__(self, work: str, schedules: Sequence[object]) -> int:
-        position = self.rank if self.rank < len(schedules) else 0
-        self.most = max(self.most, len(schedules))
-        self.chosen[id(schedules[position])] = work, schedules[position]
-        return position
+    def __call__(self, name: str, schedules: Sequence[object]) -> int:
+        work, self.most = (name, repr(schedules[0])), max(self.most, len(schedules))
+        self._offered.update((id(schedule), (work, schedule)) for schedule in schedules)
+        candidate = schedules[self.rank if self.rank < len(schedules) else 0]
+        return position_of(self.tried.setdefault(work, repr(candidate)), schedules)
 
-    def measure(self, session: InferenceSession, feeds: Mapping[str, Any], runs: int) -> dict[Any, float]:
-        """The least time of each (work, schedule)."""
-        best: dict[Any, float] = {}
+    def measure(self, session: InferenceSession, feeds: Mapping[str, Any], runs: int) -> dict[Work, float]:
+        """The least time of each piece of work. Every round sums the same layers for it."""
+        best: dict[Work, float] = {}
         for _ in range(runs):
             trace = session._factory.workspace.trace = []
             session.run(None, feeds)
             session.queue.finish()
-            times: dict[Any, float] = Counter()  # type: ignore[assignment]
+            times: dict[Work, float] = defaultdict(float)
             for kernel, event, _ in trace:
-                for work, schedule in filter(None, (self.chosen.get(id(c)) for c in kernel.choices)):
-                    times[work, repr(schedule)] += (event.profile.end - event.profile.start) / 1e6
-            best = {key: min(spent, best.get(key, spent)) for key, spent in times.items()}
+                for work, _ in filter(None, (self._offered.get(id(c)) for c in kernel.choices)):
+                    times[work] += (event.profile.end - event.profile.start) / 1e6
+            best = {work: min(spent, best.get(work, spent)) for work, spent in times.items()}
         return best
 
 
@@ -89,32 +98,67 @@ def tune(
     """Find the fastest schedules for a model at the sizes of `feeds`. Later sessions use them.
 
     Up to `candidates` are tried for each kernel, the likeliest first, and only those count
-    with which the model's outputs stay the same.
+    with which the model's outputs stay the same. If the winners slow the whole model, the defaults stay.
     """
     check_runs(runs)
     given = read_inputs(model) if feeds is None else feeds
-    times: dict[str, dict[str, float]] = defaultdict(dict)
+    times: dict[Work, dict[str, float]] = defaultdict(dict)
     rejected, expected = [], None
     rank, rounds = 0, max(candidates, 1)
     while rank < rounds:
         progress("Timing schedules", rank, rounds)
         chooser = _Round(rank)
         with InferenceSession(model, device, precision, profiling=True) as session:
-            factory = session._factory
-            factory.options = dataclasses.replace(factory.options, chooser=chooser)
+            target = session._factory.target
+            _choose_by(session, chooser)
             outputs = _arrays(session.run(None, given))
             expected = outputs if expected is None else expected
             errors = [difference(a, b).relative for a, b in zip(outputs, expected, strict=True)]
             if max(errors, default=0) > _TOLERANCES[precision]:
                 rejected.append(f"candidates of rank {rank} change the outputs by {max(errors):.1e}")
             else:
-                for (work, schedule), spent in chooser.measure(session, given, runs).items():
+                for work, spent in chooser.measure(session, given, runs).items():
+                    schedule = chooser.tried[work]
                     times[work][schedule] = min(spent, times[work].get(schedule, spent))
         rank, rounds = rank + 1, min(rounds, chooser.most)
-    winners = [_winner(work, timed) for work, timed in times.items()]
-    tuning = Tuning(factory.target)
-    tuning.save({winner.work: winner.schedule for winner in winners})
-    return Tuned(model_name(model), factory.target.name, precision, str(tuning.path), winners, rejected)
+    winners = [_winner(work, spent) for work, spent in times.items()]
+    if any(winner.schedule != winner.default for winner in winners):
+        progress("Timing the winners", rounds, rounds)
+        with InferenceSession(model, device, precision) as session:
+            before, after = _whole_runs(session, given, winners, runs)
+        if after > before:
+            rejected.append(f"the winners, with which a run takes {after:.3g} ms instead of {before:.3g}")
+            winners = [dataclasses.replace(w, schedule=w.default, tuned_ms=w.default_ms) for w in winners]
+    tuning = Tuning(target)
+    tuning.save({key(winner.work, winner.default): winner.schedule for winner in winners})
+    return Tuned(model_name(model), target.name, precision, str(tuning.path), winners, rejected)
+
+
+def _choose_by(session: InferenceSession, chooser: Chooser | None) -> None:
+    """Have the next run plan afresh, with this chooser."""
+    factory = session._factory
+    factory.options = dataclasses.replace(factory.options, chooser=chooser)
+    session._runner = Runner(session._runner.graph, factory)
+
+
+def _whole_runs(
+    session: InferenceSession, feeds: Mapping[str, Any], winners: Sequence[Winner], runs: int
+) -> list[float]:
+    """The median milliseconds with the defaults and with the winners, which take turns.
+
+    A kernel that is faster alone may be slower in a chain, or keep others out of one.
+    """
+    chosen = {(winner.work, winner.default): winner.schedule for winner in winners}
+    times: dict[Runner, list[float]] = {}
+    for chooser in (None, lambda work, offered: position_of(chosen.get((work, repr(offered[0]))), offered)):
+        _choose_by(session, chooser)
+        session.run(None, feeds)
+        times[session._runner] = []
+    while any(len(spent) < runs or sum(spent) < _WHOLE_RUNS_MS for spent in times.values()):
+        for runner, spent in times.items():
+            session._runner = runner
+            spent.append(timed(lambda: session.run(None, feeds))[1])
+    return [statistics.median(spent) for spent in times.values()]
 
 
 def _arrays(results: Sequence[Any]) -> list[Any]:
@@ -122,7 +166,7 @@ def _arrays(results: Sequence[Any]) -> list[Any]:
     return [item for item in items if hasattr(item, "dtype")]
 
 
-def _winner(work: str, times: Mapping[str, float]) -> Winner:
-    default, fastest = next(iter(times)), min(times, key=times.__getitem__)
+def _winner(work: Work, times: Mapping[str, float]) -> Winner:
+    (name, default), fastest = work, min(times, key=times.__getitem__)
     schedule = fastest if times[fastest] < _WORTH_CHANGING * times[default] else default
-    return Winner(work, schedule, len(times), times[default], times[schedule])
+    return Winner(name, schedule, len(times), times[default], times[schedule], default)

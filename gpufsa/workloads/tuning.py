@@ -14,6 +14,16 @@ from gpufsa.core.target import Target
 VERSION = 1
 
 
+def key(work: str, default: str) -> str:
+    """Work of equal sizes may be offered other schedules, so a winner replaces only the default it beat."""
+    return f"{work} instead of {default}"
+
+
+def position_of(wanted: str | None, schedules: Sequence[object]) -> int:
+    """Where a schedule is on offer, or else the default's position."""
+    return next((i for i, schedule in enumerate(schedules) if repr(schedule) == wanted), 0)
+
+
 class Tuning:
     """A chooser that picks stored winners. Where none is stored or on offer, it picks the default."""
 
@@ -24,8 +34,8 @@ class Tuning:
         self.winners = _read(self.path)
 
     def __call__(self, work: str, schedules: Sequence[object]) -> int:
-        winner = self.winners.get(work)
-        return next((i for i, schedule in enumerate(schedules) if repr(schedule) == winner), 0)
+        winner = self.winners.get(key(work, repr(schedules[0]))) or self.winners.get(work)
+        return position_of(winner, schedules)
 
     def save(self, winners: Mapping[str, str]) -> None:
         """Add winners to those that the file holds by now."""
