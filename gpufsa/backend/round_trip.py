@@ -1,4 +1,4 @@
-"""A run from host memory to host memory that waits for the device once, not for each copy."""
+"""A run from host memory to host memory with no planning, matching or waiting that it can do without."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ class RoundTrip:
 
     def run(self, feeds: Sequence[Any], place: Place) -> None:
         queue = self.executable.workspace.queue
-        copies: list[Any] = []
+        # Each wait costs a CPU device a change of thread. NVIDIA's copies are slower if they do not wait.
+        copies: list[Any] | None = [] if queue.device.target.is_cpu else None
 
         def download(results: Handles) -> None:
             for position, tensor in enumerate(self.outputs):

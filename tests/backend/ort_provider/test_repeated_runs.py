@@ -1,4 +1,4 @@
-"""From its second run on, a partition may take a round trip with one wait. Answers must not tell."""
+"""From its second run on, a partition may take a shorter path. Answers must not tell."""
 
 import ctypes
 
@@ -9,6 +9,7 @@ import pytest
 from onnxruntime import OrtValue
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
+from gpufsa.opencl.discovery import open_device
 from tests.backend.ort_provider.support import check, open_session, placement
 from tests.harness import Model, assert_close, floats
 
@@ -26,7 +27,7 @@ def waits(monkeypatch):
     return seen
 
 
-def test_no_copy_waits_as_data_and_sizes_change(waits):
+def test_no_copy_waits_on_a_cpu_as_data_and_sizes_change(waits):
     model = Model()
     x, y = (model.input(floats(3, 5), ["n", 5]) for _ in range(2))
     model.add("ArgMax", model.output(model.add("Sub", x, y)), axis=1)
@@ -35,7 +36,7 @@ def test_no_copy_waits_as_data_and_sizes_change(waits):
     for seed, rows in enumerate([3, 3, 4, 4, 3]):
         feeds = {x: floats(rows, 5, seed=seed), y: floats(rows, 5, seed=seed + 9)}
         assert_close(session.run(None, feeds), model.expected(feeds))
-    assert waits == [False] * 20
+    assert waits == [not open_device().target.is_cpu] * 20
 
 
 def test_sizes_that_need_plans_of_their_own():
