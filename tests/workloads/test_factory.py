@@ -15,7 +15,7 @@ from tests.sketches import data_for
 def uploads(monkeypatch):
     """The arrays that are copied to a device, in order."""
     written, write = [], Queue.write
-    monkeypatch.setattr(Queue, "write", lambda q, to, array: (written.append(array), write(q, to, array)))
+    monkeypatch.setattr(Queue, "write", lambda q, *given: (written.append(given[1]), write(q, *given)))
     return written
 
 
