@@ -17,9 +17,10 @@ Place = Callable[[int, tuple[int, ...], DataType], Any]
 
 @dataclass(frozen=True)
 class RoundTrip:
-    """A whole graph as one executable, for feeds of fixed shapes. `inputs` gives each tensor's feed."""
+    """A whole graph as one executable, for feeds of these `shapes`. `inputs` gives each tensor's feed."""
 
     executable: Executable
+    shapes: list[tuple[int, ...]]
     sizes: Bindings
     inputs: Mapping[Tensor, int]
     outputs: Sequence[Tensor]

@@ -175,7 +175,8 @@ class Runner:
             return None
         positions = {arrival: position for position, arrival in enumerate(variant.arrivals)}
         inputs = {tensor: positions[tensor] for tensor in variant.executable.inputs}
-        return RoundTrip(variant.executable, sizes, inputs, [computed[result] for result in results])
+        shapes = [array.shape for array in feeds.values()]
+        return RoundTrip(variant.executable, shapes, sizes, inputs, [computed[result] for result in results])
 
     def _step(self, layer: Layer) -> Step:
         step = self._steps.get(layer) or STEPS[layer.domain, layer.op](layer, self.factory)

@@ -95,7 +95,6 @@ class Kernel:
     def __init__(self, runner: Runner, tensors: Callable[[Sequence[int]], Tensors]) -> None:
         fed = {i: value for i, value in enumerate(runner.graph.inputs) if value.constant is None}
         self._runner, self._tensors, self._inputs = runner, tensors(list(fed)), list(fed.values())
-        self._shapes: list[tuple[int, ...]] | None = None
         self._trip: RoundTrip | None = None
 
     def __call__(self, context: int) -> None:
@@ -107,20 +106,17 @@ class Kernel:
             return array_at(self._tensors.output(context, position, shape), shape, dtype)
 
         arrays = self._tensors.inputs(context)
-        if (shapes := [array.shape for array in arrays]) != self._shapes or not self._trip:
-            self._trip, self._shapes = None, shapes
-            self._trip = self._runner.round_trip(self._feeds(arrays))
-        if self._trip:
-            self._trip.run(arrays, place)
-        else:
-            self._run_in_stages(context, arrays)
+        if self._trip is None or self._trip.shapes != [array.shape for array in arrays]:
+            feeds = dict(zip(self._inputs, arrays, strict=True))
+            self._trip = self._runner.round_trip(feeds)
+            if self._trip is None:
+                self._run_in_stages(context, feeds)
+                return
+        self._trip.run(arrays, place)
 
-    def _feeds(self, arrays: Sequence[Any]) -> dict[Value, Any]:
-        return dict(zip(self._inputs, arrays, strict=True))
-
-    def _run_in_stages(self, context: int, arrays: Sequence[Any]) -> None:
+    def _run_in_stages(self, context: int, feeds: Mapping[Value, Any]) -> None:
         queue = self._runner.factory.queue
-        for position, result in enumerate(self._runner.run(self._feeds(arrays))):
+        for position, result in enumerate(self._runner.run(feeds)):
             address = self._tensors.output(context, position, result.shape)
             if isinstance(result, TensorHandle) and result.dtype.bits >= 8:
                 queue.download(result, into=array_at(address, result.shape, result.dtype))
