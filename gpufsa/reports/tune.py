@@ -7,6 +7,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from gpufsa.backend.loader import ModelSource
@@ -19,7 +20,7 @@ from gpufsa.reports.difference import difference
 from gpufsa.reports.report import Progress, Report, silent
 from gpufsa.reports.text import model_name
 from gpufsa.workloads.builder import Chooser
-from gpufsa.workloads.tuning import Tuning, key, position_of
+from gpufsa.workloads.tuning import Tuning, key, pick, position_of
 
 # Schedules sum in different orders, and tensor cores round where the others do not.
 _TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2}
@@ -65,7 +66,8 @@ class _Round:
         self._offered: dict[int, tuple[Work, object]] = {}
 
     def __call__(self, name: str, schedules: Sequence[object]) -> int:
-        work, self.most = (name, repr(schedules[0])), max(self.most, len(schedules))
+        work = name, repr(schedules[0])
+        self.most = max(self.most, len(schedules))
         self._offered.update((id(schedule), (work, schedule)) for schedule in schedules)
         candidate = schedules[self.rank if self.rank < len(schedules) else 0]
         return position_of(self.tried.setdefault(work, repr(candidate)), schedules)
@@ -130,8 +132,12 @@ def tune(
             rejected.append(f"the winners, with which a run takes {after:.3g} ms instead of {before:.3g}")
             winners = [dataclasses.replace(w, schedule=w.default, tuned_ms=w.default_ms) for w in winners]
     tuning = Tuning(target)
-    tuning.save({key(winner.work, winner.default): winner.schedule for winner in winners})
+    tuning.save(_as_stored(winners))
     return Tuned(model_name(model), target.name, precision, str(tuning.path), winners, rejected)
+
+
+def _as_stored(winners: Sequence[Winner]) -> dict[str, str]:
+    return {key(winner.work, winner.default): winner.schedule for winner in winners}
 
 
 def _choose_by(session: InferenceSession, chooser: Chooser | None) -> None:
@@ -148,9 +154,8 @@ def _whole_runs(
 
     A kernel that is faster alone may be slower in a chain, or keep others out of one.
     """
-    chosen = {(winner.work, winner.default): winner.schedule for winner in winners}
     times: dict[Runner, list[float]] = {}
-    for chooser in (None, lambda work, offered: position_of(chosen.get((work, repr(offered[0]))), offered)):
+    for chooser in (None, partial(pick, _as_stored(winners))):
         _choose_by(session, chooser)
         session.run(None, feeds)
         times[session._runner] = []
@@ -167,6 +172,7 @@ def _arrays(results: Sequence[Any]) -> list[Any]:
 
 
 def _winner(work: Work, times: Mapping[str, float]) -> Winner:
-    (name, default), fastest = work, min(times, key=times.__getitem__)
+    name, default = work
+    fastest = min(times, key=times.__getitem__)
     schedule = fastest if times[fastest] < _WORTH_CHANGING * times[default] else default
     return Winner(name, schedule, len(times), times[default], times[schedule], default)

@@ -24,6 +24,11 @@ def position_of(wanted: str | None, schedules: Sequence[object]) -> int:
     return next((i for i, schedule in enumerate(schedules) if repr(schedule) == wanted), 0)
 
 
+def pick(winners: Mapping[str, str], work: str, schedules: Sequence[object]) -> int:
+    """The position of the winner for a piece of work, among winners as the file holds them."""
+    return position_of(winners.get(key(work, repr(schedules[0]))) or winners.get(work), schedules)
+
+
 class Tuning:
     """A chooser that picks stored winners. Where none is stored or on offer, it picks the default."""
 
@@ -34,8 +39,7 @@ class Tuning:
         self.winners = _read(self.path)
 
     def __call__(self, work: str, schedules: Sequence[object]) -> int:
-        winner = self.winners.get(key(work, repr(schedules[0]))) or self.winners.get(work)
-        return position_of(winner, schedules)
+        return pick(self.winners, work, schedules)
 
     def save(self, winners: Mapping[str, str]) -> None:
         """Add winners to those that the file holds by now."""

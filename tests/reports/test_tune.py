@@ -1,4 +1,3 @@
-import importlib
 import json
 from types import SimpleNamespace
 
@@ -11,8 +10,6 @@ from gpufsa.opencl.discovery import open_device
 from gpufsa.workloads.kinds.operands import Operands
 from gpufsa.workloads.tuning import Tuning, key
 from tests.harness import Model, as_gpu, floats, launches
-
-tuner = importlib.import_module("gpufsa.reports.tune")
 
 
 @pytest.fixture
@@ -41,7 +38,7 @@ def script_times(monkeypatch, kernel_ms, run_ms):
         return outputs
 
     monkeypatch.setattr(gpufsa.InferenceSession, "run", traced)
-    monkeypatch.setattr(tuner, "timed", lambda work: (work(), run_ms(repr(last))))
+    monkeypatch.setattr("gpufsa.reports.tune.timed", lambda work: (work(), run_ms(repr(last))))
 
 
 @pytest.mark.parametrize("whole_ms", [90, 110])
