@@ -187,8 +187,9 @@ def measure(
         pool.starmap(_export, [(name, folder) for name in models if not (folder / f"{name}-32.npy").exists()])
     wanted = [(ours, name, precision) for name in models for precision in precisions]
     wanted += [(pytorch, name, " ".join(precisions)) for name in models]
+    wanted += [(tuned, name, "fp32") for name in models if "tuned" in extras]
     # These take minutes a model, so they get the first.
-    for job, precision in ((tinygrad, "fp32"), (quantised, "fp32"), (compiled, "fp16"), (tuned, "fp32")):
+    for job, precision in ((tinygrad, "fp32"), (quantised, "fp32"), (compiled, "fp16")):
         wanted += [(job, models[0], precision)] if job.__name__ in extras else []
     workers = {}
     for job, name, precision in wanted:
