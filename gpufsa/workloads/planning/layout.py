@@ -7,7 +7,7 @@ from collections.abc import Collection
 from gpufsa.core.rewrite import loads
 from gpufsa.core.sizes import Atom, Index, hint
 from gpufsa.core.target import Precision
-from gpufsa.core.tensor import Tensor
+from gpufsa.core.tensor import Contraction, Tensor
 from gpufsa.core.types import DataType
 from gpufsa.workloads.fusion.groups import Group, Matmul, variables
 from gpufsa.workloads.kernels.storage import Storage
@@ -61,4 +61,5 @@ def stored_type(
         return root.dtype
     halves = [s for s in group.sources if storage[s].dtype is DataType.F16]
     follows = any(hint(s.size) <= hint(root.size) for s in halves)
-    return DataType.F16 if group.matmul or root in operands or follows else root.dtype
+    convolves = bool(halves) and any(isinstance(member, Contraction) for member in group.members)
+    return DataType.F16 if group.matmul or root in operands or follows or convolves else root.dtype
