@@ -28,7 +28,7 @@ def as_gpu(**limits):
     real = open_device()
     small = {"kind": "gpu", "vector_width": 4, "max_work_group": 256, "local_bytes": 32 << 10, "ptx": 0}
     # The name picks the profile. NVIDIA's uses local memory and the largest tiles.
-    small |= {"name": "a small GPU with NVIDIA's profile", "dedicated_local": True}
+    small |= {"name": "a small GPU with NVIDIA's profile", "driver": "", "dedicated_local": True}
     return Device(real.cl, dataclasses.replace(real.target, **small | limits))
 
 
