@@ -10,6 +10,8 @@ Precision = Literal["fp32", "tf32", "fp16"]
 PRECISIONS: tuple[Precision, ...] = ("fp32", "tf32", "fp16")
 # Among the kernel families that a device avoids, this name stands for chains of kernels.
 CHAINS = "chains"
+# The work-items that run in step on NVIDIA's GPUs.
+WARP = 32
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Target:
     exact_division: bool = False
     # NVIDIA's compute capability times ten where inline PTX compiles, else zero.
     ptx: int = 0
+    # Whether PTX's products by groups of four warps compile. Only Hopper has them.
+    warp_groups: bool = False
     # The steps after which the driver ends a work-item's loops without a word, if it does.
     loop_limit: int = 0
     # Whether the compiler is right when it compares an int, widened to a long, with a constant.
@@ -86,7 +90,7 @@ class Target:
         """With tensor cores, a kernel's own local arrays may exceed what the driver reports."""
         if not self.has_tensor_cores:
             return self.local_bytes
-        return (160 if self.ptx in (80, 90, 100) else 96) << 10
+        return {80: 160, 90: 224, 100: 160}.get(self.ptx, 96) << 10
 
     @cached_property
     def profile(self) -> DeviceProfile:

@@ -23,6 +23,7 @@ from gpufsa.opencl import (
     driver_notes,
     entry_points,
     features,
+    hopper,
     pocl_cache,
     pocl_compiler,
     pocl_threads,
@@ -69,6 +70,7 @@ def target_of(device: Any) -> Target:
     """A device's limits. Asking builds nothing."""
     nvidia = "cl_nv_device_attribute_query" in device.extensions
     apple_silicon = device.platform.name == "Apple" and device.name.startswith("Apple")
+    ptx = device.compute_capability_major_nv * 10 + device.compute_capability_minor_nv if nvidia else 0
     target = Target(
         name=device.name.strip(),
         driver=f"{device.platform.name} {device.driver_version}",
@@ -83,7 +85,8 @@ def target_of(device: Any) -> Target:
         memory=device.global_mem_size,
         fp64="cl_khr_fp64" in device.extensions,
         exact_division=bool(device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT),
-        ptx=device.compute_capability_major_nv * 10 + device.compute_capability_minor_nv if nvidia else 0,
+        ptx=ptx,
+        warp_groups=ptx == 90,
         can_wait=pocl_threads.can_wait(device),
         shared_memory=bool(device.host_unified_memory),
         # A CPU's private memory is its stack.
@@ -151,7 +154,9 @@ class Device:
         if target.vector_width > 8 and stops_at_avx2:
             target = replace(target, vector_width=8, wide_built_ins=False)
         target = replace(target, vnni=vnni_lanes == target.vector_width)
-        if target.ptx and not self._compiles(_PTX_PROBE):
+        if target.warp_groups and not (target.ptx and self._compiles(hopper.PROBE)):
+            target = replace(target, warp_groups=False)
+        if target.ptx and not target.warp_groups and not self._compiles(_PTX_PROBE):
             target = replace(target, ptx=0)
         target = features.verified(self, target)
         self._language = target.language
@@ -218,7 +223,8 @@ class Device:
     def build_as(self, language: str, source: str) -> Any:
         """Build a program as some version of OpenCL C."""
         options = [f"-cl-std=CL{language}", "-w"]
-        if language != "1.2":
+        # This only makes kernels faster, and NVIDIA's compiler does not know it.
+        if language != "1.2" and "cl_nv_compiler_options" not in self.cl.extensions:
             options.append("-cl-uniform-work-group-size")
         if self.target.exact_division:
             options.append("-cl-fp32-correctly-rounded-divide-sqrt")
@@ -230,13 +236,14 @@ class Device:
         entry = binaries.entry(self.cl, source, options)
         program = binaries.load(entry, self.context, options)
         if program is None:
-            program = self._compile(source, options)
-            if binaries.is_needed(self.cl):
+            program = self._compile(source, language, options)
+            if hopper.is_needed(source) or binaries.is_needed(self.cl):
                 binaries.store(entry, program)
             elif self.unsaved is not None:
                 self.unsaved[entry] = program
         return program
 
-    def _compile(self, source: str, options: list[str]) -> Any:
+    def _compile(self, source: str, language: str, options: list[str]) -> Any:
         pocl_cache.prepare(self.cl, source)
-        return built(self.context, source, options)
+        code = hopper.ptx(source, language, options) if hopper.is_needed(source) else source
+        return built(self.context, code, options)

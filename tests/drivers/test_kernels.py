@@ -4,6 +4,7 @@
 """
 
 import itertools
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -175,7 +176,7 @@ def test_the_cases_use_every_portable_family(monkeypatch):
     decoder, feeds = padded_token()
     with pytest.raises(Planned):
         decoder.session().stream().run(None, feeds)
-    portable = {family.name for family in FAMILIES if not family.name.endswith(("_mma", "_vnni"))}
+    portable = {family.name for family in FAMILIES if not re.search("mma|_warps|_vnni", family.name)}
     assert portable <= {*used, *BY_PROFILE}
 
 

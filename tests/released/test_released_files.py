@@ -36,8 +36,8 @@ WINNERS = {
         "attention_gpu(queries=64, keys=32, threads=128)",
     ],
     "a GPU with tensor cores": [
-        "matmul_mma(rows=32, columns=32, warp_rows=16, warp_columns=32, chunks=16, stages=5)",
-        "matmul_mma(rows=32, columns=64, warp_rows=16, warp_columns=32, chunks=8, stages=6)",
+        "matmul_mma(rows=32, columns=32, warp_rows=16, warp_columns=32, chunks=16, stages=5, slices=1)",
+        "matmul_mma(rows=32, columns=64, warp_rows=16, warp_columns=32, chunks=8, stages=6, slices=1)",
         "attention_mma(queries=64, keys=64, threads=128)",
     ],
 }

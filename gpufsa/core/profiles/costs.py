@@ -18,7 +18,7 @@ class Maps:
 
     # The vectors of a row that one work-item takes.
     run: int
-    # Whether the lanes of a vector may be neighbouring rows of a reduction or a scan.
+    # Whether a work-item takes neighbouring rows of a scan as a vector, and any row of a reduction alone.
     vectors_across_rows: bool
     threads: int = 128
     # The most neighbouring windows that one work-item takes.
@@ -37,6 +37,8 @@ class Maps:
     # With this many rows for each compute unit, a work-item takes `steps_per_item` vectors of its row.
     rows_per_unit: int = 16
     steps_per_item: int = 4
+    # The most of those vectors that are written out, so that their loads are in flight together.
+    unrolled_steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -206,10 +208,13 @@ class TensorCores:
     """Kernels of NVIDIA's matrix instructions, and chains of them."""
 
     matmul: TileCosts
+    # The same for Hopper's teams of four warps, and the least work for which they pay.
+    team_matmul: TileCosts
+    least_team_flops: int
     # The queries of a work-group, best first: with work-groups enough for the device, and with too few.
     attention_queries: tuple[int, ...]
     attention_queries_for_few: tuple[int, ...]
-    # In a chain, either of these takes a compute unit about as long as a launch takes the host.
+    # In a chain, either of these takes a compute unit as long as a launch takes a slow host.
     flops_per_launch: int
     groups_per_launch: int
 

@@ -63,7 +63,7 @@ TILING = WorkGroupTiling(
 
 NVIDIA = DeviceProfile(
     name="nvidia",
-    source="matmul costs fitted to sweeps of tiles on an H200, Winograd's and decoding's on an H100",
+    source="fitted to sweeps of tiles: matmuls on an H200; teams, windows, Winograd and decoding on an H100",
     max_threads=256,
     items_per_unit=512,
     group_spacing=1,
@@ -73,7 +73,7 @@ NVIDIA = DeviceProfile(
     slow_functions=(),
     # Copies that do not wait take up to 0.4 ms longer.
     deferred_copies=False,
-    maps=Maps(run=1, vectors_across_rows=False),
+    maps=Maps(run=1, vectors_across_rows=False, tiled_windows=7, strided_row=32, unrolled_steps=8),
     routines=Routines(
         claims_per_item=1,
         lists_per_item=1,
@@ -97,7 +97,7 @@ NVIDIA = DeviceProfile(
     tiling=TILING,
     tensor_cores=TensorCores(
         matmul=TileCosts(
-            # Rows and columns; a warp's rows and columns; the depth in chunks of 16 bytes; stages.
+            # Rows and columns; a warp's rows and columns; the depth in chunks; stages; any slices.
             tiles=(
                 (128, 128, 64, 64, 8, 3),
                 (128, 128, 64, 32, 8, 3),
@@ -111,6 +111,7 @@ NVIDIA = DeviceProfile(
                 (32, 64, 16, 32, 16, 4),
                 (32, 32, 16, 32, 8, 6),
                 (32, 32, 16, 32, 16, 5),
+                (16, 32, 16, 32, 16, 5, 4),
             ),
             load=6e-5,
             store=3e-5,
@@ -119,9 +120,36 @@ NVIDIA = DeviceProfile(
             epilogue=0.022,
             start=0.1,
         ),
+        team_matmul=TileCosts(
+            # Rows and columns; a team's rows and columns; the depth in chunks; stages; whether steps overlap.
+            tiles=(
+                (192, 192, 64, 192, 8, 4, 1),
+                (192, 128, 64, 128, 8, 5, 1),
+                (128, 256, 64, 256, 8, 4, 1),
+                (128, 192, 64, 192, 8, 5, 1),
+                (128, 128, 64, 128, 8, 3, 0),
+                (128, 128, 64, 128, 8, 5, 1),
+                (128, 96, 64, 96, 8, 4, 1),
+                (128, 64, 64, 64, 8, 3, 0),
+                (128, 64, 64, 32, 8, 5, 1),
+                (128, 64, 128, 64, 4, 3, 0),
+                (64, 128, 64, 128, 8, 3, 0),
+                (64, 128, 64, 64, 8, 6, 1),
+                (64, 96, 64, 32, 8, 6, 1),
+                (64, 64, 64, 32, 8, 6, 1),
+                (64, 32, 64, 32, 16, 5, 1),
+            ),
+            load=5.65e-5,
+            store=6.8e-5,
+            step=0.315,
+            multiply=1.56e-6,
+            epilogue=0.0,
+            start=1.36,
+        ),
+        least_team_flops=240_000_000,
         attention_queries=(64, 128, 32),
         attention_queries_for_few=(32, 64),
-        flops_per_launch=900_000,
-        groups_per_launch=4,
+        flops_per_launch=2_000_000,
+        groups_per_launch=6,
     ),
 )

@@ -109,6 +109,13 @@ def _convolution(b: Builder, channels: int, side: int) -> Value:
     return b.layer("Relu", [b.layer("Conv", [x, weights], None, pads=[1] * 4)], np.maximum(answer, 0))
 
 
+def _groups(b: Builder) -> Value:
+    x, weights = _image(b, 64, 11), b.floats(64, 4, 3, 3)
+    parts = _windows(x.data).reshape(16, 4, 11, 11, 3, 3), weights.reshape(16, 4, 4, 3, 3)
+    answer = np.einsum("gchwyx,gocyx->gohw", *parts).reshape(x.data.shape)
+    return b.layer("Conv", [x, weights], answer, group=16, pads=[1] * 4)
+
+
 def _matmul(b: Builder, rows: int, depth: int, columns: int) -> Value:
     x, weights = b.input(b.floats(rows, depth)), b.floats(depth, columns)
     return b.layer("MatMul", [b.layer("Tanh", [x], None), weights], np.tanh(x.data) @ weights)
@@ -212,6 +219,7 @@ CASES: tuple[Case, ...] = (
     Case("reduction", "softmax of 16384x512", lambda b: _rows(b, 16384, 512), timed=True),
     Case("matmul", "matmul 37x132x54", lambda b: _matmul(b, 37, 132, 54), narrow=True),
     Case("matmul", "convolution 36x23x23", lambda b: _convolution(b, 36, 23)),
+    Case("matmul", "convolution in 16 groups", _groups, narrow=True),
     Case("matmul", "matmul 1024x512x1024", lambda b: _matmul(b, 1024, 512, 1024), True, timed=True),
     Case("matmul", "convolution 128x56x56", lambda b: _convolution(b, 128, 56), True, timed=True),
     Case("int8", "int8 matmul 37x144x54", lambda b: _int8(b, 37, 144, 54)),

@@ -15,12 +15,14 @@ from gpufsa.workloads.kernels.attention import (
     attention_direct,
     attention_few_cpu,
     attention_few_gpu,
+    attention_few_warps,
     attention_gpu,
     attention_mma,
+    attention_wgmma,
 )
 from gpufsa.workloads.kernels.attention.work import AttentionWork
 from gpufsa.workloads.kernels.family import Candidate, Context, Family, Work
-from gpufsa.workloads.kernels.int8 import int8_cpu, int8_direct, int8_gpu
+from gpufsa.workloads.kernels.int8 import int8_cpu, int8_direct, int8_gpu, int8_mma
 from gpufsa.workloads.kernels.int8.work import Int8Work, is_int8
 from gpufsa.workloads.kernels.maps import (
     append,
@@ -37,6 +39,8 @@ from gpufsa.workloads.kernels.matmul import (
     matmul_gpu,
     matmul_mma,
     matmul_sub_group,
+    matmul_wgmma,
+    merged_groups,
 )
 from gpufsa.workloads.kernels.matmul.work import MatmulWork
 from gpufsa.workloads.kernels.matvec import matvec_cpu, matvec_gpu
@@ -48,6 +52,8 @@ from gpufsa.workloads.options import Chooser
 
 # Of two families that offer a schedule for the same work, the earlier is the default.
 FAMILIES: tuple[Family, ...] = (
+    merged_groups.FAMILY,
+    matmul_wgmma.FAMILY,
     matmul_mma.FAMILY,
     winograd_gpu.FAMILY,
     matmul_sub_group.FAMILY,
@@ -61,13 +67,16 @@ FAMILIES: tuple[Family, ...] = (
     matvec_gpu.SUB_GROUP,
     matvec_gpu.FAMILY,
     matvec_cpu.FAMILY,
+    int8_mma.FAMILY,
     int8_gpu.FAMILY,
     int8_direct.FAMILY,
     int8_cpu.VNNI,
     int8_cpu.FAMILY,
+    attention_few_warps.FAMILY,
     attention_few_gpu.SUB_GROUP,
     attention_few_gpu.FAMILY,
     attention_few_cpu.FAMILY,
+    attention_wgmma.FAMILY,
     attention_mma.FAMILY,
     attention_direct.FAMILY,
     attention_gpu.FAMILY,

@@ -163,6 +163,10 @@ class Kernel:
     def writes(self) -> list[Tensor]:
         return self.work.group.results
 
+    def streams(self, tensor: Tensor) -> bool:
+        """Whether a tensor is large and read once, so that it should push nothing out of the caches."""
+        return False
+
     @property
     def tensors(self) -> list[Tensor]:
         return list(dict.fromkeys([*self.reads, *self.writes]))

@@ -15,7 +15,7 @@ def device(request):
     """Devices that take this family wherever it can serve."""
     real = open_device() if request.param == "native" else as_gpu()
     device, maps = Device(real.cl, real.target), replace(real.target.profile.maps, tiled_windows=8)
-    device.probed = device.probed.with_profile(replace(real.target.profile, maps=maps))
+    device.probed = device.probed.with_profile(replace(real.target.profile, maps=maps, items_per_unit=0))
     return device
 
 

@@ -164,6 +164,11 @@ class Merge(FewQueries):
         self.reads.sort(key=lambda tensor: tensor.serial)
 
     @property
+    def sizes(self) -> dict[str, Size]:
+        taken = max(self.work.profile.decoding.loads_in_flight // 2, 4)
+        return super().sizes | {"TAKEN": min(taken, self.schedule.splits)}
+
+    @property
     def grid(self) -> tuple[Size, ...]:
         return (self.units * smaller(self.splits - 1, 1),)
 

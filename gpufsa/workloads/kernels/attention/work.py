@@ -121,6 +121,11 @@ class AttentionKernel(Kernel):
         return self.work.score(self.batch, self.m, var("k", self.steps * self.schedule.keys))
 
     @property
+    def inner_score(self) -> Expr:
+        """The same for a key that is not past the end."""
+        return self.work.score(self.batch, self.m, var("k", self.work.depth))
+
+    @property
     def visible(self) -> Expr | None:
         """Whether the queries of `block` may see any key of tile `step`. None if they always may."""
 

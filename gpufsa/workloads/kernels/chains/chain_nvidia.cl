@@ -5,7 +5,7 @@ local union {
   {% for function in functions %}
   {{ function.name }}_part_arrays of{{ loop.index0 }};
   {% endfor %}
-} arrays __attribute__((aligned(128)));
+} arrays __attribute__((aligned({{ kernel.alignment }})));
 local uint drawn;
 volatile global uint *const tickets = {{ counters }}, *const done = {{ counters }} + 32;
 if (thread == 0) drawn = atomic_inc(tickets);
@@ -13,7 +13,8 @@ barrier(CLK_LOCAL_MEM_FENCE);
 const uint ticket = drawn;
 
 // The arguments are picked first, so that a function's code is here once however often it runs.
-uint part = ticket;
+// `earlier` is the first ticket of the kernel before.
+uint part = ticket, earlier = 0;
 int function = 0;
 {% for position in range(kernel.most_parameters) %}
 global const void *pointer{{ position }} = 0;
@@ -28,14 +29,13 @@ do {
     {% endfor %}
     break;
   }
+  earlier = ticket - part;
   part -= {{ groups }};
   {% endfor %}
 } while (0);
 
 if (thread == 0) {
-  // After minutes of this the launch fails, rather than hang the GPU.
-  for (uint polls = 0; *done < ticket - part; ++polls) if (polls == 1 << 28) asm volatile("trap;");
-  {{ ptx.fence() }}
+  {{ ptx.await_count("done", "ticket - part", "earlier") }}
 }
 barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
 switch (function) {

@@ -36,6 +36,10 @@ class GroupChain(Chain):
         return (sum(member.kernel.grid[0] for member in self.members),)
 
     @property
+    def alignment(self) -> int:
+        return max([16, *(a.alignment for member in self.members for a in member.kernel.local_arrays)])
+
+    @property
     def most_parameters(self) -> int:
         return max(len(member.parameters) for member in self.members)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from gpufsa.core import expr
@@ -21,7 +21,7 @@ from gpufsa.core.sizes import Atom, Index, Size, Var, by_varying, non_negative, 
 from gpufsa.core.tensor import Tensor
 from gpufsa.core.types import DataType
 from gpufsa.workloads.fusion.code_size import MAX_BLENDED
-from gpufsa.workloads.kernels.codegen import c_types
+from gpufsa.workloads.kernels.codegen import c_types, rough
 from gpufsa.workloads.kernels.codegen.lanes import (
     Lane,
     holds_in_all_lanes,
@@ -35,6 +35,9 @@ from gpufsa.workloads.kernels.codegen.lanes import (
 
 if TYPE_CHECKING:
     from gpufsa.workloads.kernels.codegen.writer import KernelWriter
+
+# The vectors of 16 bytes that weights are read in.
+_CHUNKS = ((DataType.F16, 8), (DataType.F32, 4), (DataType.U32, 4))
 
 
 def _as_where(e: Expr) -> Expr:
@@ -58,6 +61,8 @@ class Block:
         self.lines: list[str] = []
         self._unrolls_lanes = kernel.target.profile.unroll_lanes
         self._known: ChainMap[Any, str] = ChainMap()
+        # The operations whose last bits do not matter.
+        self.rough: Collection[Expr] = ()
 
     @contextlib.contextmanager
     def scope(self, opening: str) -> Iterator[None]:
@@ -195,6 +200,8 @@ class Block:
 
     def _formula(self, e: Expr, width: int) -> str:
         kernel = self.kernel
+        if e in self.rough:
+            return self._roughly(e, width)
         match e.op:
             case "load":
                 return self._load(e.attr, kernel.storage.offset(e.attr, e.args), width)
@@ -232,6 +239,15 @@ class Block:
             e.op, e.args[0].dtype, operands, width, kernel.helper, kernel.target.profile.slow_functions
         )
 
+    def _roughly(self, e: Expr, width: int) -> str:
+        op, operands = e.op, e.args
+        if op == "div" and (reciprocal := rough.reciprocal(operands[1])) is not None:
+            return f"{self.value(operands[0], width)} * {self.value(reciprocal, width)}"
+        if op == "div" and operands[0] is expr.const(1, e.dtype):
+            op, operands = "inverse", operands[1:]
+        function = self.kernel.helper(f"rough_{op}", width, "ptx" if self.kernel.target.ptx else "c")
+        return f"{function}({', '.join(self.value(a, width) for a in operands)})"
+
     def _cast(self, text: str, source: DataType, to: DataType, width: int) -> str:
         widens = c_types.register(source) == "int" and to.is_integer and to.bits == 64
         if widens and not self.kernel.target.sound_widening:
@@ -255,10 +271,20 @@ class Block:
             )
             return f"({c_types.register(dtype, width)})({', '.join(parts)})"
         buffer, at, aligned = self._place(tensor, offset, width, write=False)
+        if self._is_streamed(tensor, width, aligned):
+            words = f"{self.kernel.helper('streamed')}((global const uint4 *)({buffer} + ({at})))"
+            is_half = dtype is DataType.F16
+            unpack = self.kernel.helper("unpack_halves", 8) if is_half else f"as_{c_types.register(dtype, 4)}"
+            return f"{unpack}({words})"
         if self._in_words(dtype, width, aligned):
             words = f"*(global const uint{c_types.lanes(width // 2)} *)({buffer} + ({at}))"
             return f"{self.kernel.helper('unpack_halves', width)}({words})"
         return c_types.load(f"{buffer} + ({at})", dtype, width, aligned, self.kernel.helper)
+
+    def _is_streamed(self, tensor: Tensor, width: int, aligned: bool) -> bool:
+        writer = self.kernel
+        is_chunk = aligned and (writer.storage[tensor].dtype, width) in _CHUNKS
+        return is_chunk and writer.target.has_tensor_cores and writer.kernel.streams(tensor)
 
     def _in_words(self, dtype: DataType, width: int, aligned: bool) -> bool:
         return dtype is DataType.F16 and width > 1 and aligned and self.kernel.target.has_tensor_cores

@@ -233,6 +233,80 @@ __attribute__((always_inline)) {{ F }} {{ name }}({{ F }} x) {
 }
 {% endmacro %}
 
+{# The rough functions are for results that are rounded to halves. Their errors are below 1e-6 of the result, or
+   for erf and tanh of one. The form "ptx" has NVIDIA's approximate instructions. #}
+{% macro instruction(name, text, width, operands) %}
+{% set F = "float" ~ lanes(width) %}
+{{ F }} {{ name }}({% for x in operands %}{{ ", " if not loop.first }}{{ F }} {{ x }}{% endfor %}) {
+  float result[{{ width }}];
+  {% for i in range(width) %}
+  asm("{{ text }} %0{% for x in operands %}, %{{ loop.index }}{% endfor %};" : "=f"(result[{{ i }}]) : {% for x in operands %}{{ ", " if not loop.first }}"f"({{ x }}{{ ".s%x" % i if width > 1 }}){% endfor %});
+  {% endfor %}
+  return {{ "vload%d(0, result)" % width if width > 1 else "result[0]" }};
+}
+{% endmacro %}
+
+{% macro rough_exp2(name, width, form) %}
+{% set F = "float" ~ lanes(width) %}
+{{ instruction(name, "ex2.approx.ftz.f32", width, "x") if form == "ptx" else "%s %s(%s x) { return exp2(x); }" % (F, name, F) }}
+{% endmacro %}
+
+{% macro rough_inverse(name, width, form) %}
+{% set F = "float" ~ lanes(width) %}
+{{ instruction(name, "rcp.approx.ftz.f32", width, "x") if form == "ptx" else "%s %s(%s x) { return 1.0f / x; }" % (F, name, F) }}
+{% endmacro %}
+
+{% macro rough_div(name, width, form) %}
+{% set F = "float" ~ lanes(width) %}
+{{ instruction(name, "div.full.f32", width, "xy") if form == "ptx" else "%s %s(%s x, %s y) { return x / y; }" % (F, name, F, F) }}
+{% endmacro %}
+
+{% macro rough_exp(name, width, form) %}
+{% set F = "float" ~ lanes(width) %}
+{{ F }} {{ name }}({{ F }} x) { return {{ helper("rough_exp2", width, form) }}(x * 1.44269504f); }
+{% endmacro %}
+
+{% macro rough_tanh(name, width, form) %}
+{% set F = "float" ~ lanes(width) %}
+{{ F }} {{ name }}({{ F }} x) {
+  return 1.0f - 2.0f * {{ helper("rough_inverse", width, form) }}({{ helper("rough_exp2", width, form) }}(x * 2.88539008f) + 1.0f);
+}
+{% endmacro %}
+
+{# The polynomial is a minimax fit to the logarithm of 1 - erf. #}
+{% macro rough_erf(name, width, form) %}
+{% set F = "float" ~ lanes(width) %}
+{{ F }} {{ name }}({{ F }} x) {
+  const {{ F }} size = fabs(x);
+  const {{ F }} p = (((size * -0.0029441572f + 0.02959004f) * size - 0.14866563f) * size - 0.91850937f) * size - 1.627889f;
+  return copysign(1.0f - {{ helper("rough_exp2", width, form) }}(p * size), x);
+}
+{% endmacro %}
+
+{# A load whose line is the first to leave the caches. #}
+{% macro streamed(name) %}
+__attribute__((always_inline)) uint4 {{ name }}(global const uint4 *address) {
+  uint x, y, z, w;
+  asm("ld.global.cs.nc.v4.u32 {{ "{%0, %1, %2, %3}" }}, [%4];" : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "l"(address));
+  return (uint4)(x, y, z, w);
+}
+{% endmacro %}
+
+{# What the member of this warp holds whose number differs by the bits of `distance`. All must ask together. #}
+{% macro exchanged(name, T, width) %}
+{% set V = T ~ lanes(width) %}
+__attribute__((always_inline)) {{ V }} {{ name }}({{ V }} x, int distance) {
+  {% if width == 1 %}
+  uint bits;
+  asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(bits) : "r"(as_uint(x)), "r"(distance));
+  return as_{{ T }}(bits);
+  {% else %}
+  {% set half = helper("exchanged", T, width // 2) %}
+  return ({{ V }})({{ half }}(x.lo, distance), {{ half }}(x.hi, distance));
+  {% endif %}
+}
+{% endmacro %}
+
 {# NVIDIA's compiler moves vload_halfN and vstore_halfN one element at a time; these move whole words. #}
 {% macro pack_halves(name, width) %}
 uint{{ lanes(width // 2) }} {{ name }}(float{{ width }} x) {

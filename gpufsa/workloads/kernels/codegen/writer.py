@@ -14,7 +14,7 @@ import jinja2
 from gpufsa.core.expr import Check, Expr
 from gpufsa.core.sizes import Size
 from gpufsa.core.tensor import Tensor
-from gpufsa.workloads.kernels.codegen import c_types
+from gpufsa.workloads.kernels.codegen import c_types, rough
 from gpufsa.workloads.kernels.codegen.block import Block
 from gpufsa.workloads.kernels.codegen.source import (
     OUT_OF_LINE,
@@ -52,7 +52,7 @@ class KernelWriter:
 
     def __init__(self, kernel: Kernel, context: Context, restrict: bool = True) -> None:
         self.kernel, self.storage, self.target = kernel, context.storage, context.target
-        self._restrict = restrict
+        self._context, self._restrict = context, restrict
         self._arguments: dict[Argument, str] = {}
         self._written: set[Tensor] = set()
         self._helpers: dict[str, str] = {}
@@ -132,6 +132,7 @@ class KernelWriter:
     def store(self, *stores: Store) -> str:
         """Statements that do some stores, which share their common subexpressions."""
         block = Block(self)
+        block.rough = rough.operations(stores, self._context)
         for store in stores:
             block.store(*store)
         return "\n".join(block.lines)

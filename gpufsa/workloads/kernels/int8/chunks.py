@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpufsa.core import expr
+from gpufsa.core.expr import Expr
 from gpufsa.core.sizes import Size
-from gpufsa.core.tensor import Constant
+from gpufsa.core.tensor import Constant, Tensor
 from gpufsa.core.types import DataType
 from gpufsa.workloads.kernels.codegen.block import Block
 from gpufsa.workloads.kernels.codegen.lanes import is_multiple, lane, lane_of, run_start, same_in_all_lanes
@@ -43,44 +43,60 @@ class ChunkKernel(MatmulKernel):
         )
 
     def chunk(self, name: str, i: Size, block: Block) -> str:
-        """A chunk of row or column i as an int4 of signed bytes, in the widest loads that there are."""
-        work, first = self.work, var("kc", self.chunks) * CHUNK
-        for width in (CHUNK, 4):
-            loads = [self._aligned_load(name, i, first + start, width) for start in range(0, CHUNK, width)]
-            if all(loads):
-                return f"(int4)({', '.join(load(block) for load in loads if load)})"
-        factor, values = work.factors[name], []
-        for k in (first + j for j in range(CHUNK)):
-            byte = work.at(name, factor.signed(factor.padded), self.batch, i, k)
-            values.append(f"(char){block.value(expr.select(k < work.depth, byte, 0))}")
-        return f"as_int4((char16)({', '.join(values)}))"
+        return read_chunk(self.work, name, self.batch, i, var("kc", self.chunks) * CHUNK, block)
 
-    def _aligned_load(self, name: str, i: Size, k: Size, width: int) -> Callable[[Block], str] | None:
-        """What reads `width` bytes at once, if they lie side by side and are aligned."""
-        work, factor, k = self.work, self.work.factors[name], k + lane(width)
-        parts = factor.byte, factor.inside, factor.signed(factor.zero)
-        load, inside, zero = (work.at(name, e, self.batch, i, k) for e in parts)
-        if load.op != "load" or not lane_of(load):
-            return None
-        start = run_start(work.storage.offset(load.attr, load.args))
-        inside, in_depth = same_in_all_lanes(inside), same_in_all_lanes(expr.as_expr(k < work.depth))
-        if start is None or not is_multiple(start, width) or lane_of(inside, in_depth):
-            return None
 
-        def read(block: Block) -> str:
-            ctype, result = "int4" if width == CHUNK else "int", block.kernel.fresh("words")
-            block.lines.append(f"{ctype} {result} = 0;")
-            with block.scope(f"if ({block.value(in_depth)})"):
-                with block.scope(f"if ({block.value(inside)})"):
-                    pointer = (
-                        f"(global const {ctype} *)({block.kernel.buffer(load.attr)} + ({block.index(start)}))"
-                    )
-                    block.lines.append(
-                        f"{result} = *{pointer}{' ^ (int)0x80808080' if factor.shift else ''};"
-                    )
-                if inside.op != "const" or not inside.value:
-                    with block.scope("else"):
-                        block.lines.append(f"{result} = as_int(({block.value(zero)} & 255) * 0x01010101u);")
-            return result
+class Run(NamedTuple):
+    """Aligned bytes of a tensor from `start`.
 
-        return read
+    Unless they are `in_depth` they count as nothing, and unless `inside` as the signed byte `zero`.
+    """
+
+    tensor: Tensor
+    start: Size
+    in_depth: Expr
+    inside: Expr
+    zero: Expr
+
+
+def aligned_run(work: Int8Operands, name: str, batch: Size, i: Size, k: Size, width: int) -> Run | None:
+    """So many bytes of row or column i of an operand, if they lie side by side and are aligned."""
+    factor, k = work.factors[name], k + lane(width)
+    parts = factor.byte, factor.inside, factor.signed(factor.zero)
+    load, inside, zero = (work.at(name, e, batch, i, k) for e in parts)
+    if load.op != "load" or not lane_of(load):
+        return None
+    start = run_start(work.storage.offset(load.attr, load.args))
+    inside, in_depth = same_in_all_lanes(inside), same_in_all_lanes(expr.as_expr(k < work.depth))
+    if start is None or not is_multiple(start, width) or lane_of(inside, in_depth):
+        return None
+    return Run(load.attr, start, in_depth, inside, zero)
+
+
+def read_chunk(work: Int8Operands, name: str, batch: Size, i: Size, first: Size, block: Block) -> str:
+    """A chunk of row or column i as an int4 of signed bytes, in the widest loads that there are."""
+    factor = work.factors[name]
+    for width in (CHUNK, 4):
+        runs = [aligned_run(work, name, batch, i, first + start, width) for start in range(0, CHUNK, width)]
+        if all(runs):
+            return f"(int4)({', '.join(_read(run, width, factor.shift, block) for run in runs if run)})"
+    values = []
+    for k in (first + j for j in range(CHUNK)):
+        byte = work.at(name, factor.signed(factor.padded), batch, i, k)
+        values.append(f"(char){block.value(expr.select(k < work.depth, byte, 0))}")
+    return f"as_int4((char16)({', '.join(values)}))"
+
+
+def _read(run: Run, width: int, shift: int, block: Block) -> str:
+    ctype, result = "int4" if width == CHUNK else "int", block.kernel.fresh("words")
+    block.lines.append(f"{ctype} {result} = 0;")
+    with block.scope(f"if ({block.value(run.in_depth)})"):
+        with block.scope(f"if ({block.value(run.inside)})"):
+            pointer = (
+                f"(global const {ctype} *)({block.kernel.buffer(run.tensor)} + ({block.index(run.start)}))"
+            )
+            block.lines.append(f"{result} = *{pointer}{' ^ (int)0x80808080' if shift else ''};")
+        if run.inside.op != "const" or not run.inside.value:
+            with block.scope("else"):
+                block.lines.append(f"{result} = as_int(({block.value(run.zero)} & 255) * 0x01010101u);")
+    return result

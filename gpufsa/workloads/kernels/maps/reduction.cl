@@ -1,38 +1,69 @@
-{# ROW_THREADS work-items share a row. Their results meet in local memory, first FAN of them and then one. #}
-const int member = thread % ROW_THREADS, wanted = (group * THREADS + thread) / ROW_THREADS;
+{# ROW_THREADS work-items share a row, and their numbers are APART by so many. Their results meet first within
+   a warp, where it can exchange them, and then in local memory. #}
+{% set near, fan = kernel.members_in_a_warp, kernel.sizes.FAN %}
+{% macro each_step(name) %}
+{% set steps = kernel.sizes[name] %}
+{% if kernel.is_written_out(steps) %}
+#pragma unroll
+for (int turn = 0; turn < ({{ name }} + ROW_THREADS - 1) / ROW_THREADS; ++turn) {
+  const int step = turn * ROW_THREADS + member;
+  {{ "if (step >= %s) break;" % name if steps % kernel.row_threads }}
+{% else %}
+{{ "#pragma unroll %d" % kernel.work.profile.maps.unrolled_steps if kernel.work.profile.maps.unrolled_steps }}
+for (int step = member; step < {{ name }}; step += ROW_THREADS) {
+{% endif %}
+  {{ caller() }}
+}
+{% endmacro %}
+const int member = thread / APART % ROW_THREADS;
+const int wanted = (group * THREADS + thread) / (ROW_THREADS * APART) * APART + thread % APART;
 // Work-items past the last row repeat it, so that all of them reach the barriers.
 const int row = min(wanted, ROWS - 1);
+{% set early, result = kernel.epilogue %}
+{% for load in early %}
+{{ load.ctype }} {{ load.name }}[(VECTORS + ROW_THREADS - 1) / ROW_THREADS];
+{% call each_step("VECTORS") %}
+{{ assign(load.name ~ "[turn]", load.value, load.width) }}
+{% endcall %}
+{% endfor %}
 {% for pass in kernel.loops.passes %}
-{% set dtype = pass.term.dtype %}
-{{ ctype(dtype, pass.result_width) }} {{ pass.name }};
+{% set dtype, width = pass.term.dtype, pass.result_width %}
+{{ ctype(dtype, width) }} {{ pass.name }};
 {
   {{ assign(ctype(dtype, pass.width) ~ " partial", pass.start, pass.width) }}
-  for (int step = member; step < STEPS{{ loop.index0 }}; step += ROW_THREADS) {
-    {{ assign("partial", pass.accumulated, pass.width) }}
+  {% call each_step("STEPS%d" % loop.index0) %}
+  {{ assign("partial", pass.accumulated, pass.width) }}
+  {% endcall %}
+  {{ assign(pass.name, pass.result, width) }}
+  {% if near > 1 %}
+  #pragma unroll
+  for (int distance = APART; distance < {{ near }} * APART; distance *= 2) {
+    const {{ ctype(dtype, width) }} other = {{ helper("exchanged", ctype(dtype), width) }}({{ pass.name }}, distance);
+    {{ assign(pass.name, pass.with_result("other"), width) }}
   }
-  {{ assign(pass.name, pass.result, pass.result_width) }}
-  {% if kernel.row_threads > 1 %}
-  local {{ ctype(dtype) }} *shares = shares{{ loop.index0 }} + thread - member;
-  shares[member] = {{ pass.name }};
+  {% endif %}
+  {% if kernel.row_threads > near %}
+  local {{ ctype(dtype, width) }} *shares = shares{{ loop.index0 }} + thread - member * APART;
+  shares[member * APART] = {{ pass.name }};
   barrier(CLK_LOCAL_MEM_FENCE);
-  {% if kernel.row_threads > kernel.sizes.FAN %}
+  {% if kernel.row_threads > fan %}
   if (member < FAN) {
     for (int i = member + FAN; i < ROW_THREADS; i += FAN) {
-      {{ assign(pass.name, pass.with_scalar("shares[i]")) }}
+      {{ assign(pass.name, pass.with_result("shares[i * APART]"), width) }}
     }
-    shares[member] = {{ pass.name }};
+    shares[member * APART] = {{ pass.name }};
   }
   barrier(CLK_LOCAL_MEM_FENCE);
   {% endif %}
   {{ pass.name }} = shares[0];
-  for (int i = 1; i < FAN; ++i) {
-    {{ assign(pass.name, pass.with_scalar("shares[i]")) }}
+  for (int i = {{ near }}; i < FAN; i += {{ near }}) {
+    {{ assign(pass.name, pass.with_result("shares[i * APART]"), width) }}
   }
   {% endif %}
 }
 {% endfor %}
 if (row == wanted) {
-  for (int step = member; step < VECTORS; step += ROW_THREADS) {
-    {{ store(kernel.loops.result) }}
-  }
+  {% call each_step("VECTORS") %}
+  {{ store(result) }}
+  {% endcall %}
 }

@@ -7,7 +7,7 @@ row. Where it is the rows that are neighbours in memory, they may lie across sev
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,13 +15,18 @@ from gpufsa.core import expr
 from gpufsa.core.expr import Expr
 from gpufsa.core.rewrite import Rewriter, loads, operands_first, substitute
 from gpufsa.core.sizes import Index, Size, ceil_div, hint, product
+from gpufsa.core.target import WARP
 from gpufsa.workloads.fusion.folding import tabulate_constants
 from gpufsa.workloads.fusion.groups import Group, extents, points, spread, variables
 from gpufsa.workloads.kernels.codegen import c_types
+from gpufsa.workloads.kernels.codegen.early_loads import EarlyLoad, with_early_loads
 from gpufsa.workloads.kernels.codegen.lanes import lane, lane_of, width_of
 from gpufsa.workloads.kernels.family import Context, Family, Kernel, LocalArray, Store, single, var
-from gpufsa.workloads.kernels.maps.work import MapWork, storage_axes
+from gpufsa.workloads.kernels.maps.work import MapWork, sliding_taps, storage_axes
 from gpufsa.workloads.kernels.space import Space, doublings
+
+# Overlapping windows with up to so many taps are left to elementwise kernels.
+MAX_WINDOW = 127
 
 
 @dataclass(frozen=True)
@@ -54,9 +59,10 @@ class Pass:
     def combined(self, a: Expr, b: Expr) -> Expr:
         return expr.apply(expr.COMBINE[self.kind], a, b)
 
-    def with_scalar(self, other: str) -> Expr:
-        """The result so far, combined with a C variable."""
-        return self.combined(expr.named(self.name, self.term.dtype), expr.named(other, self.term.dtype))
+    def with_result(self, other: str) -> Expr:
+        """The result so far, combined with another work-item's in a C variable."""
+        lanes = [self.lane] * self.across_rows
+        return self.combined(*(expr.named(name, self.term.dtype, *lanes) for name in (self.name, other)))
 
     @property
     def accumulated(self) -> Expr:
@@ -102,7 +108,8 @@ def suits(group: Group, context: Context) -> bool:
     length = points(longest.attr[1])
     if any(context.storage.is_contiguous(longest.args[0], v) for v in longest.attr[1]):
         return length >= maps.contiguous_row
-    return length >= maps.strided_row and points(axes) < context.items_to_fill
+    slides = length <= MAX_WINDOW and any(sliding_taps(longest, axis) for axis in axes)
+    return length >= maps.strided_row and points(axes) < context.items_to_fill and not slides
 
 
 def schedules(work: MapWork) -> list[Schedule]:
@@ -161,7 +168,7 @@ class Reduction(Kernel):
     def _rows_in_a_vector(self) -> int:
         """More than one for an instance norm of channels-last data, say."""
         work, group, outer = self.work, self.work.group, self._outer
-        if not (work.profile.maps.vectors_across_rows and outer and outer[-1] is work.axes[-1]):
+        if not (outer and outer[-1] is work.axes[-1]):
             return 1
         last, largest = outer[-1], max(loads(group.body), key=lambda load: hint(load.attr.size), default=None)
         if largest is None or not isinstance(last.extent, int) or work.storage.stride(largest, last) != 1:
@@ -169,7 +176,9 @@ class Reduction(Kernel):
         if any(work.storage.stride(largest, v) == 1 for e in row_reductions(group) for v in e.attr[1]):
             return 1
         width = min(work.vector_width(e, last.extent) for e in (group.body, *row_reductions(group)))
-        return math.gcd(width, last.extent)
+        # Each pass has a vector of local memory for each work-item.
+        room = work.target.local_bytes // (4 * len(row_reductions(group)) * max(astuple(self.schedule)))
+        return math.gcd(width, last.extent, 1 << max(room, 1).bit_length() - 1)
 
     def _pass(self, name: str, e: Expr, term: Expr, row_lane: Size) -> Pass:
         summed = variables(map(Index.of, e.attr[1]))
@@ -190,14 +199,62 @@ class Reduction(Kernel):
     def row_threads(self) -> int:
         """The work-items that share a row: few while there are rows enough to fill the device."""
         loops, maps = self.loops, self.work.profile.maps
-        steps = max(hint(loops.vectors), *(hint(p.steps) for p in loops.passes))
-        if hint(loops.rows) >= maps.rows_per_unit * self.work.target.cores:
+        steps, most = (
+            max(hint(loops.vectors), *(hint(p.steps) for p in loops.passes)),
+            self.schedule.row_threads,
+        )
+        if self._is_across_rows:
+            # At least two neighbours read side by side.
+            steps, most = (
+                min(steps // 2, self.work.context.items_to_fill // max(hint(loops.rows), 1)),
+                most // 2,
+            )
+        elif hint(loops.rows) >= maps.rows_per_unit * self.work.target.cores:
             steps //= maps.steps_per_item
-        return min(1 << (max(steps, 1) - 1).bit_length(), self.schedule.row_threads)
+        elif self.work.target.ptx and steps <= WARP * maps.steps_per_item:
+            most = min(most, WARP)  # It needs no barrier.
+        return max(min(1 << (max(steps, 1) - 1).bit_length(), most), 1)
+
+    @property
+    def _is_across_rows(self) -> bool:
+        return self.loops.passes[0].across_rows
 
     @property
     def threads(self) -> int:
-        return max(self.row_threads, self.schedule.threads)
+        return max(
+            self.row_threads * (1 + (self._is_across_rows and self.row_threads > 1)), self.schedule.threads
+        )
+
+    @property
+    def _apart(self) -> int:
+        """Where it is the rows that are neighbours in memory, neighbouring work-items take those."""
+        return self.threads // self.row_threads if self._is_across_rows else 1
+
+    @property
+    def members_in_a_warp(self) -> int:
+        """The work-items of a row that can exchange their results without local memory."""
+        if (
+            not self.work.target.ptx
+            or self.threads % WARP
+            or any(p.term.dtype.bits > 32 for p in self.loops.passes)
+        ):
+            return 1
+        return min(max(WARP // self._apart, 1), self.row_threads)
+
+    @cached_property
+    def epilogue(self) -> tuple[list[EarlyLoad], Store]:
+        """The store of each `turn`. If too few rows hide one another's waiting, weights are loaded first."""
+        loops, maps = self.loops, self.work.profile.maps
+        is_short = (
+            self.is_written_out(loops.vectors) and loops.vectors <= maps.steps_per_item * self.row_threads
+        )
+        if is_short and hint(loops.rows) < maps.rows_per_unit * self.work.target.cores:
+            return with_early_loads(loops.result, "[turn]")
+        return [], loops.result
+
+    def is_written_out(self, steps: Size) -> bool:
+        """Whether a loop over so many steps of a row is unrolled, so that passes can share their loads."""
+        return isinstance(steps, int) and steps <= self.work.profile.maps.unrolled_steps * self.row_threads
 
     @property
     def grid(self) -> tuple[Size, ...]:
@@ -205,15 +262,16 @@ class Reduction(Kernel):
 
     @property
     def sizes(self) -> dict[str, Size]:
-        items = {"THREADS": self.threads, "ROW_THREADS": self.row_threads, "FAN": min(self.row_threads, 16)}
+        fan = self.row_threads if self.members_in_a_warp > 1 else min(self.row_threads, 16)
+        items = {"THREADS": self.threads, "ROW_THREADS": self.row_threads, "APART": self._apart, "FAN": fan}
         steps = {f"STEPS{i}": p.steps for i, p in enumerate(self.loops.passes)}
         return {"ROWS": self.loops.rows, "VECTORS": self.loops.vectors} | items | steps
 
     @property
     def local_arrays(self) -> list[LocalArray]:
-        passes = self.loops.passes if self.row_threads > 1 else []
+        passes = self.loops.passes if self.row_threads > self.members_in_a_warp else []
         return [
-            LocalArray(c_types.register(p.term.dtype), f"shares{i}", (self.threads,))
+            LocalArray(c_types.register(p.term.dtype, p.result_width), f"shares{i}", (self.threads,))
             for i, p in enumerate(passes)
         ]
 

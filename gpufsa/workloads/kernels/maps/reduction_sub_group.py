@@ -26,6 +26,8 @@ def _pays(work: MapWork) -> bool:
     if not work.target.sub_groups:
         return False
     other, size = Reduction(work, work_group_schedules(work)[0]), work.profile.sub_group
+    if other.loops.passes[0].across_rows:
+        return False
     fills = hint(other.loops.rows) * size >= work.context.items_to_fill
     return other.row_threads >= size and (fills or other.row_threads <= 2 * size)
 
@@ -35,6 +37,9 @@ class SubGroupReduction(Reduction):
 
     template = "reduction_sub_group"
     extensions = ("cl_khr_subgroups",)
+
+    def _rows_in_a_vector(self) -> int:
+        return 1
 
     @property
     def threads(self) -> int:

@@ -82,12 +82,19 @@ def schedules(work: MapWork) -> list[Schedule]:
     if (found := sliding(work)) is None:
         return []
     maps, across = work.profile.maps, work.axes[-2].extent
-    # Registers also hold a row's weights and as many inputs.
-    room = max(2 * work.target.vector_width - 2 * points(found.taps), maps.windows, 2)
-    windows = min(room, maps.tiled_windows or room)
+    windows = maps.tiled_windows or max(maps.windows, 2)
+    if work.profile.blocking:
+        # A CPU's registers also hold a row's weights and as many inputs.
+        windows = min(windows, max(2 * work.target.vector_width - 2 * points(found.taps), maps.windows))
     if isinstance(across, int):
         windows = ceil_div(across, ceil_div(across, windows))
     return [Schedule(work.context.threads(maps.threads), windows)]
+
+
+def _pays(work: MapWork) -> bool:
+    """A window's rows wait for memory in turn, so there must be work-items enough to hide that."""
+    items = points(work.axes) // work.target.vector_width
+    return bool(work.profile.maps.tiled_windows) and items >= 2 * work.context.items_to_fill
 
 
 def space(work: MapWork) -> Space | None:
@@ -208,7 +215,7 @@ FAMILY = Family(
     "elementwise",
     schedules,
     single(Windows),
-    pays=lambda work: bool(work.profile.maps.tiled_windows),
+    pays=_pays,
     chains=("threads", "groups"),
     space=space,
 )

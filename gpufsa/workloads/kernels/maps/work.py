@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 from gpufsa.core import scalars
 from gpufsa.core.expr import Expr
@@ -38,6 +39,11 @@ class MapWork(Work):
     def name(self) -> str:
         return f"{self.kind} {'x'.join(str(hint(size)) for size in self.group.root.shape) or 1}"
 
+    @cached_property
+    def has_windows(self) -> bool:
+        """Whether neighbouring results reduce overlapping windows, as in a depthwise convolution."""
+        return any(sliding_taps(self.group.body, axis) for axis in self.axes[-2:-1])
+
     def vector_width(self, e: Expr, extent: Size) -> int:
         """How many neighbouring elements of an expression to compute at once."""
         narrow_loads = all(c_types.has_vectors(load.dtype) for load in loads(e))
@@ -45,7 +51,8 @@ class MapWork(Work):
             return 1
         width = self.target.vector_width
         read = [self.storage[load.attr].dtype for load in loads(e) if not load.attr.constant]
-        if read and all(dtype.itemsize <= 2 for dtype in read):
+        # A window's weights would take too many registers.
+        if read and all(dtype.itemsize <= 2 for dtype in read) and not self.has_windows:
             width = max(width, self.profile.maps.narrow_lanes)
         if isinstance(extent, int):
             # Whole vectors need no second, scalar version of the code.

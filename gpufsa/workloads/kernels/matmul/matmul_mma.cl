@@ -1,46 +1,10 @@
-{# A work-group computes BM by BN results, and a warp WM by WN of them. Local memory holds STAGES tiles
-   of both operands, whose lines are CHUNKS chunks of 16 bytes deep. #}
+{# A work-group computes BM by BN results, and a warp WM by WN of them. With SLICES, so many warps
+   share each part, and take a run of each tile's chunks. #}
 {% import "ptx.cl" as ptx with context %}
+{% import "staging.cl" as staging with context %}
 {% set a, b = kernel.operands %}
 {% set down, across = range(schedule.warp_rows // 16), range(schedule.warp_columns // 16) %}
-
-{# A line's chunks are permuted, so that the same chunk of eight lines covers all banks. #}
-{% macro swizzled(line, chunk) -%}
-({{ line }}) * CHUNKS + (({{ chunk }}) ^ ({{ line }}) / SWIZZLE_LINES % SWIZZLE_CHUNKS)
-{%- endmacro %}
-
-{% set fetch %}
-{% for operand in kernel.operands %}
-#pragma unroll
-for (int piece = 0; piece < {{ operand.pieces }}; ++piece) {
-  {% if operand.along_depth %}
-  const int line = piece * (THREADS / CHUNKS) + thread / CHUNKS, chunk = thread % CHUNKS;
-  {% else %}
-  const int line = (piece * THREADS + thread) % {{ operand.lines }}, chunk = (piece * THREADS + thread) / {{ operand.lines }};
-  {% endif %}
-  {% if operand.lines * schedule.chunks % kernel.threads %}
-  if (line >= {{ operand.lines }} || chunk >= CHUNKS) break;
-  {% endif %}
-  {% if operand.name == "a" %}
-  const int m = min(m_block * BM + line, M - 1);
-  const int place = filling + {{ swizzled("line", "chunk") }};
-  {% else %}
-  // Columns are shuffled within 32, so that each work-item ends up with eight neighbours.
-  const int n = min(n_block * BN + (line & ~30) + (line & 6) * 4 + (line & 24) / 4, N - 1);
-  const int place = filling + BM * CHUNKS + {{ swizzled("line", "chunk") }};
-  {% endif %}
-  {% if operand.copy %}
-  {{ assign("const int offset", operand.copy.offset) }}
-  {{ assign("const int wanted", operand.copy.guard) }}
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-      :: "r"(base + place * 16), "l"({{ buffer(operand.copy.tensor) }} + (wanted ? offset : 0)), "r"(wanted * 16) : "memory");
-  {% else %}
-  {{ assign("const float%d x" % kernel.width, operand.value, kernel.width) }}
-  tiles[place] = {{ ptx.narrowed("x") }};
-  {% endif %}
-}
-{% endfor %}
-{% endset %}
+{% set T = "float" if kernel.dtype.is_float else "int" %}
 
 {# The operands of the instructions that span chunks 2c and 2c + 1. #}
 {% macro fragments(c) %}
@@ -54,81 +18,96 @@ uint4 b{{ c }}_{{ j }};
 {% endfor %}
 {% endmacro %}
 
-const int member = thread % 32, warp_row = thread / 32 / (BN / WN) * WM, warp_column = thread / 32 % (BN / WN) * WN;
-const int n_block = group % COLUMN_BLOCKS, m_block = group / COLUMN_BLOCKS % ROW_BLOCKS;
-const int batch = group / (ROW_BLOCKS * COLUMN_BLOCKS);
-const uint base = (uint)tiles;
-const uint a_start = ({{ swizzled("warp_row + member % 16", "member / 16") }}) * 16;
-const uint b_start = ({{ swizzled("warp_column + member / 16 * 8 + member % 8", "member / 8 % 2") }}) * 16;
+{# Eight neighbours in a row, from the upper or lower half of the fragments for 32 columns. #}
+{% macro joined(name, v, half) -%}
+({{ T }}8)({% for j in (2 * v, 2 * v + 1) %}{{ name }}_{{ j }}_0.{{ half }}, {{ name }}_{{ j }}_1.{{ half }}{{ ", " if loop.first }}{% endfor %})
+{%- endmacro %}
+
+{{ staging.own_block() }}
+{{ staging.fetch_first() }}
+const int member = thread % 32, warp = thread / 32 % WARPS, slice = thread / 32 / WARPS % SLICES;
+const int warp_row = warp / (BN / WN) * WM, warp_column = warp % (BN / WN) * WN, first_chunk = slice * (CHUNKS / SLICES);
+{% set results = ("WM / 8", "warp_row + i * 8", "warp_column") %}
+const uint a_start = ({{ ptx.swizzled("warp_row + member % 16", "first_chunk + member / 16", 0, kernel.panel) }}) * 16;
+const uint b_start = ({{ ptx.swizzled("warp_column + member / 16 * 8 + member % 8", "first_chunk + member / 8 % 2", 0, kernel.panel) }}) * 16;
 {% for i in down %}
 {% for j in across %}
-float4 c{{ i }}_{{ j }}_0 = 0.0f, c{{ i }}_{{ j }}_1 = 0.0f;
+{{ T }}4 c{{ i }}_{{ j }}_0 = 0, c{{ i }}_{{ j }}_1 = 0;
 {% endfor %}
 {% endfor %}
+{# The sums of an operand's bytes are its product with ones. #}
+{% if kernel.row_sums or kernel.column_sums %}
+const uint4 ones = 0x01010101;
+{% endif %}
+{% for i in down if kernel.row_sums %}
+int4 rows{{ i }} = 0;
+{% endfor %}
+{% for j in across if kernel.column_sums %}
+int4 columns_{{ j }}_0 = 0, columns_{{ j }}_1 = 0;
+{% endfor %}
 
-// Tile `step` is fetched while the one STAGES - 1 before it is multiplied.
-#pragma unroll 1
-for (int step = 0; step < STAGES - 1; ++step) {
-  const int filling = step * STAGE;
-  if (step < STEPS) {
-    {{ fetch }}
-  }
-  asm volatile("cp.async.commit_group;" ::: "memory");
-}
-int filling = (STAGES - 1) * STAGE;
-#pragma unroll 1
-for (int step = STAGES - 1; step < STEPS + STAGES - 1; ++step) {
-  asm volatile("cp.async.wait_group {{ kernel.stages - 2 }};" ::: "memory");
-  barrier(CLK_LOCAL_MEM_FENCE);
-  const int ready = filling == (STAGES - 1) * STAGE ? 0 : filling + STAGE;
-  const uint stage = base + ready * 16;
-  {{ fragments(0) }}
-  {% for c in range(schedule.chunks // 2) %}
-  {% if not loop.last %}
-  {{ fragments(c + 1) }}
-  {% endif %}
-  {% for j in across if b.unrounded %}
-  b{{ c }}_{{ j }} += 0x1000;
-  {% endfor %}
-  {% for i in down %}
-  {% if a.unrounded %}
-  a{{ c }}_{{ i }} += 0x1000;
-  {% endif %}
-  {% for j in across %}
-  {% set left, right = "a%d_%d" % (c, i), "b%d_%d" % (c, j) %}
-  {{ ptx.multiply("c%d_%d_0" % (i, j), left, right ~ ".x", right ~ ".y") }}
-  {{ ptx.multiply("c%d_%d_1" % (i, j), left, right ~ ".z", right ~ ".w") }}
-  {% endfor %}
-  {% endfor %}
-  {% if loop.first %}
-  {% if kernel.fetches_in_loop %}
-  if (step < STEPS) {
-    {{ fetch }}
-  }
-  {% endif %}
-  asm volatile("cp.async.commit_group;" ::: "memory");
-  {% endif %}
-  {% endfor %}
-  filling = ready;
-}
-
-float8 totals[WM / 8][WN / 32];
+{% call staging.each_step() %}
+{{ fragments(0) }}
+{% for c in range(schedule.chunks // 2 // schedule.slices) %}
+{% if not loop.last %}
+{{ fragments(c + 1) }}
+{% endif %}
+{% for j in across %}
+{% set right = "b%d_%d" % (c, j) %}
+{{ "%s %s;" % (right, b.correction) if b.correction }}
+{% if kernel.column_sums %}
+{{ ptx.multiply("columns_%d_0" % j, "ones", right ~ ".x", right ~ ".y") }}
+{{ ptx.multiply("columns_%d_1" % j, "ones", right ~ ".z", right ~ ".w") }}
+{% endif %}
+{% endfor %}
 {% for i in down %}
-{% for left, right in across | batch(2) %}
-{% set sums = ["c%d_%d_0" % (i, left), "c%d_%d_1" % (i, left), "c%d_%d_0" % (i, right), "c%d_%d_1" % (i, right)] %}
-totals[{{ i }} * 2][{{ loop.index0 }}] = (float8)({{ sums | join(".lo, ") }}.lo);
-totals[{{ i }} * 2 + 1][{{ loop.index0 }}] = (float8)({{ sums | join(".hi, ") }}.hi);
+{% set left = "a%d_%d" % (c, i) %}
+{{ "%s %s;" % (left, a.correction) if a.correction }}
+{{ ptx.multiply("rows%d" % i, left, "ones.x", "ones.x") if kernel.row_sums }}
+{% for j in across %}
+{% set right = "b%d_%d" % (c, j) %}
+{{ ptx.multiply("c%d_%d_0" % (i, j), left, right ~ ".x", right ~ ".y") }}
+{{ ptx.multiply("c%d_%d_1" % (i, j), left, right ~ ".z", right ~ ".w") }}
 {% endfor %}
 {% endfor %}
-#pragma unroll
-for (int i = 0; i < WM / 8; ++i) {
-  // Rows past the end are copies of the last, and store it again: a branch would make the
-  // epilogue's loads wait for one another.
-  const int m = min(m_block * BM + warp_row + i * 8 + member / 4, M - 1);
-  #pragma unroll
-  for (int v = 0; v < WN / 32; ++v) {
-    const int nv = (n_block * BN + warp_column) / 8 + v * 4 + member % 4;
-    const float8 total = totals[i][v];
-    {{ store(kernel.result) }}
-  }
+{{ staging.fetch_next() if loop.first }}
+{% endfor %}
+{% endcall %}
+
+{% set vectors = range(schedule.warp_columns // 32) %}
+{{ T }}8 totals[WM / 8][WN / 32] = {
+  {% for i in down %}
+  {% for half in ("lo", "hi") %}
+  { {% for v in vectors %}{{ joined("c%d" % i, v, half) }}, {% endfor %} },
+  {% endfor %}
+  {% endfor %}
+};
+{% if kernel.row_sums %}
+const int row_sums[WM / 8] = { {% for i in down %}rows{{ i }}.x, rows{{ i }}.z, {% endfor %} };
+{% endif %}
+{% if kernel.column_sums %}
+const int8 column_sums[WN / 32] = { {% for v in vectors %}{{ joined("columns", v, "lo") }}, {% endfor %} };
+{% endif %}
+{% if schedule.slices > 1 %}
+local {{ T }}4 *const parts = (local {{ T }}4 *)tiles + warp * (WM * WN / 4) + member;
+barrier(CLK_LOCAL_MEM_FENCE);
+if (slice) {
+  {% call staging.each_result(*results) %}
+  local {{ T }}4 *const part = parts + (slice - 1) * (BM * BN / 4) + (i * (WN / 32) + v) * 64;
+  part[0] = totals[i][v].lo, part[32] = totals[i][v].hi;
+  {% endcall %}
+}
+barrier(CLK_LOCAL_MEM_FENCE);
+{% endif %}
+if (!slice) {
+  {% call staging.each_result(*results) %}
+  {{ T }}8 total = totals[i][v];
+  {% for other in range(schedule.slices - 1) %}
+  {% set at = "%d * (BM * BN / 4) + (i * (WN / 32) + v) * 64" % other %}
+  total += ({{ T }}8)(parts[{{ at }}], parts[{{ at }} + 32]);
+  {% endfor %}
+  {{ "const int row_sum = row_sums[i];" if kernel.row_sums }}
+  {{ "const int8 column_sum = column_sums[v];" if kernel.column_sums }}
+  {{ store(kernel.result) }}
+  {% endcall %}
 }

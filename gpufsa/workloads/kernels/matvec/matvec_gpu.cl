@@ -18,6 +18,11 @@ float {{ statistic.name }} = 0.0f;
   {% if kernel.by_sub_groups %}
   const float sum = sub_group_reduce_add(share);
   if (get_sub_group_local_id() == 0) {{ shares }}[get_sub_group_id()] = sum;
+  {% elif kernel.exchanges %}
+  float sum = share;
+  #pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) sum += {{ helper("exchanged", "float", 1) }}(sum, distance);
+  if (thread % 32 == 0) {{ shares }}[thread / 32] = sum;
   {% else %}
   {{ shares }}[thread] = share;
   barrier(CLK_LOCAL_MEM_FENCE);
@@ -28,7 +33,7 @@ float {{ statistic.name }} = 0.0f;
   }
   {% endif %}
   barrier(CLK_LOCAL_MEM_FENCE);
-  for (int i = 0; i < {{ "get_num_sub_groups()" if kernel.by_sub_groups else "FAN" }}; ++i) {{ statistic.name }} += {{ shares }}[i];
+  for (int i = 0; i < {{ "get_num_sub_groups()" if kernel.by_sub_groups else "THREADS / 32" if kernel.exchanges else "FAN" }}; ++i) {{ statistic.name }} += {{ shares }}[i];
 }
 {% endfor %}
 {% if schedule.integer %}
@@ -95,11 +100,20 @@ for (int turn = 0; turn < (STEPS + SLICES - 1) / SLICES; ++turn) {
   {% endif %}
 }
 
+{% set near, apart = kernel.slices_in_a_warp, 1 if kernel.by_column else schedule.columns // 4 %}
 {% for name in kernel.names %}
+{% if near > 1 %}
+#pragma unroll
+for (int distance = {{ apart }}; distance < {{ apart * near }}; distance *= 2) {
+  {{ name }}_sum += {{ helper("exchanged", "float", 4) }}({{ name }}_sum, distance);
+}
+if (slice % {{ near }} == 0) {{ name }}_parts[slice / {{ near }}][place] = {{ name }}_sum;
+{% else %}
 {{ name }}_parts[slice][place] = {{ name }}_sum;
+{% endif %}
 {% endfor %}
 barrier(CLK_LOCAL_MEM_FENCE);
-{% if kernel.sizes.KEPT < kernel.slices %}
+{% if near == 1 and kernel.sizes.KEPT < kernel.slices %}
 // Many slices are first added up into KEPT of them.
 if (slice < KEPT) {
   {% for name in kernel.names %}

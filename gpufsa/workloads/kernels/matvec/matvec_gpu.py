@@ -9,13 +9,14 @@ from functools import cached_property
 from gpufsa.core import expr
 from gpufsa.core.division import smaller
 from gpufsa.core.expr import Expr
-from gpufsa.core.sizes import Size, ceil_div, hint
-from gpufsa.core.tensor import Constant
+from gpufsa.core.sizes import Size, ceil_div, hint, same
+from gpufsa.core.target import WARP
+from gpufsa.core.tensor import Constant, Tensor
 from gpufsa.core.types import DataType
 from gpufsa.workloads.fusion.quantised import PANEL
 from gpufsa.workloads.kernels.codegen.lanes import lane
 from gpufsa.workloads.kernels.family import Family, LocalArray, Store, single, var
-from gpufsa.workloads.kernels.matmul import matmul_mma
+from gpufsa.workloads.kernels.matmul import staging
 from gpufsa.workloads.kernels.matmul.work import MatmulWork
 from gpufsa.workloads.kernels.matvec.work import MatvecKernel, MatvecWork
 from gpufsa.workloads.kernels.space import Space, doublings
@@ -32,12 +33,12 @@ class Schedule:
 
 def lies_by_column(work: MatmulWork) -> bool:
     """Whether float weights are packed with each column contiguous, as tensor cores have them."""
-    return not work.matmul.quantised and bool(work.profile.tensor_cores and matmul_mma.operand_type(work))
+    return not work.matmul.quantised and bool(work.profile.tensor_cores and staging.operand_type(work))
 
 
 def _packed(work: MatmulWork) -> Constant:
     """Float weights as the matmuls for many rows have them."""
-    return matmul_mma.packed(work) if lies_by_column(work) else work.packed(4, 4, lambda b: b, "rows")
+    return staging.packed(work) if lies_by_column(work) else work.packed(4, 4, lambda b: b, "rows")
 
 
 def weight(work: MatmulWork, k: Size, n: Size) -> Expr:
@@ -107,11 +108,18 @@ class MatvecGpu(MatvecKernel):
     @property
     def sizes(self) -> dict[str, Size]:
         shares = {"THREADS": self.threads, "COLUMNS": self.schedule.columns, "SLICES": self.slices}
-        return (
-            super().sizes
-            | shares
-            | {"QUADS": self._quads, "FAN": min(self.threads, 16), "KEPT": min(self.slices, 16)}
-        )
+        kept = self.slices // self.slices_in_a_warp if self.slices_in_a_warp > 1 else min(self.slices, 16)
+        return super().sizes | shares | {"QUADS": self._quads, "FAN": min(self.threads, 16), "KEPT": kept}
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether the members of a warp can add up their sums without local memory."""
+        return bool(self.work.target.ptx) and self.threads % WARP == 0
+
+    @property
+    def slices_in_a_warp(self) -> int:
+        apart = 1 if self.by_column else self.schedule.columns // 4
+        return min(max(WARP // apart, 1), self.slices) if self.exchanges else 1
 
     @property
     def local_arrays(self) -> list[LocalArray]:
@@ -127,6 +135,11 @@ class MatvecGpu(MatvecKernel):
     @cached_property
     def _weights(self) -> dict[str, Constant]:
         return {name: _packed(product) for name, product in self.work.products.items()}
+
+    def streams(self, tensor: Tensor) -> bool:
+        """A decoder's weights would otherwise push out its cache of keys, and even the kernels' code."""
+        is_large = hint(tensor.size) >= hint(self.work.columns * self.work.depth) // 8
+        return tensor.constant and is_large and same(self.work.rows, 1)
 
     def weights(self, name: str) -> Constant:
         return self._weights[name]

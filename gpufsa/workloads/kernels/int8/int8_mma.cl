@@ -1,0 +1,1 @@
+{% include "matmul_mma.cl" %}
