@@ -86,7 +86,7 @@ class WorkloadFactory:
             raise DeviceError(f"The host is out of memory. {error}") from error
 
     def finish_builds(self) -> None:
-        """Build any chains that runs do without while they are being built, and use them from now on."""
+        """Build any chains that runs do without while they are being built. The next run tries them."""
 
         def take_chains() -> None:
             with self.phases("build"):

@@ -52,7 +52,23 @@ def test_tokens_are_appended_in_place_and_plan_nothing(form, monkeypatch):
     launched = traced(session, lambda: follow(stream, reference, steps[-1:]))
     # On a large GPU, attention's partial sums outnumber so small a cache.
     large = [kernel.template for kernel, written in launched if written >= POSITIONS * SIZE]
-    assert [template for template in large if template != "attention_few_gpu"] == ["append"] * 2
+    assert [template for template in large if "attention_few" not in template] == ["append"] * 2
+
+
+def test_a_tokens_sizes_are_bound_while_the_one_before_runs(monkeypatch):
+    decoder, session = loaded("GroupQueryAttention")
+    stream, reference, steps = session.stream(), Stepper(decoder), decoder.steps(4, *[1] * 6)
+    follow(stream, reference, steps[:4])
+    enqueue, ready = Executable._enqueue, []
+
+    def watched(self, sizes, *others):
+        ready.append(self._bound == sizes)
+        return enqueue(self, sizes, *others)
+
+    monkeypatch.setattr(Executable, "_enqueue", watched)
+    follow(stream, reference, steps[4:])
+    follow(session.stream(), Stepper(decoder), steps[:2])
+    assert ready[:3] == [True] * 3 and not ready[-1]
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -169,6 +185,13 @@ def test_the_last_position_alone(form):
     follow(stream, reference, [second])
 
 
+def live_objects():
+    """Each collection stops tracking one more level of nested tuples."""
+    for _ in range(8):
+        gc.collect()
+    return len(gc.get_objects())
+
+
 def test_only_the_cache_grows_over_many_tokens(monkeypatch):
     decoder = Decoder("GroupQueryAttention", layers=1, positions=4096)
     session, ids = decoder.session(), np.random.default_rng(0).integers(VOCABULARY, size=(1, 4000))
@@ -187,9 +210,9 @@ def test_only_the_cache_grows_over_many_tokens(monkeypatch):
     run(5, 10)
     monkeypatch.setattr(queue.Queue, "allocate", counting)
     run(10, 3000)
-    objects = len(gc.get_objects())
+    objects = live_objects()
     logits = run(3000, 4000)
-    assert len(gc.get_objects()) < objects + 200
+    assert live_objects() < objects + 200
     cache = 4000 * SHARED * SIZE * 4
     assert len(allocated) < 30 and max(allocated) <= cache * 9 // 8 + queue.MIN_GROWTH
     assert session._factory.queue._pool.managed_bytes < 2 << 20

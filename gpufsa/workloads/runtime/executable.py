@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from gpufsa.core.formulas import Bindings, Numbers
 from gpufsa.core.types import MAX_ELEMENTS, DataType
 from gpufsa.opencl.images import ImageParameter
 from gpufsa.opencl.queue import BoundKernel, TensorHandle
+from gpufsa.workloads.runtime import late_chains
 from gpufsa.workloads.runtime.build import WITHOUT_CHAINS, Rejected, build_kernels
 from gpufsa.workloads.runtime.late_chains import LateChains
 from gpufsa.workloads.runtime.launches import Launches
@@ -43,8 +46,9 @@ class Executable:
         self._forms = {(output.dtype, output.shape) for output in program.outputs}
         self._outputs: list[tuple[tuple[int, ...], DataType, int | None]] = []
         self._chains = LateChains(program, workspace.queue.device) if program.chained else None
-        # What to go back to, until the driver has accepted the launches of those chains.
+        # What to go back to, until a run has tried those chains.
         self._unchained: tuple[Program, list[BoundKernel]] | None = None
+        self._latest: Bindings = {}
         self._take(program, kernels)
         workspace.executables[self] = None
 
@@ -105,18 +109,52 @@ class Executable:
         # A process that wants only one answer never builds late chains.
         if self._chains and self._read is None:
             self.take_chains()
-        try:
-            outputs = self._enqueue(sizes, inputs, for_host)
-        except Rejected as error:
-            if not self._unchained:
-                raise
-            self._take(*self._unchained)
-            self._report_unchained(error)
-            outputs = self._enqueue(sizes, inputs, for_host)
-        self._unchained = None
+        draw, upload = self.workspace.random_keys.draw, self.workspace.queue.upload
+        # Their buffers return to the pool only once the launches are enqueued.
+        keys = [upload(draw((self._owner, name), seed)) for name, seed in self.program.random]
+        if self._unchained:
+            with self.workspace.untraced():
+                self._keep_the_faster(functools.partial(self._enqueue, sizes, inputs, keys))
+        outputs = self._enqueue(sizes, inputs, keys, for_host)
+        self._bind_ahead(sizes)
         return outputs
 
-    def _enqueue(self, sizes: Bindings, inputs: Sequence[TensorHandle], for_host: bool) -> list[TensorHandle]:
+    def _bind_ahead(self, sizes: Bindings) -> None:
+        """If sizes have grown by one, as with a decoder's token, bind the next while the device works."""
+        before, self._latest = self._latest, sizes
+        if sizes == before or not all(
+            size - before.get(name, size + 1) in (0, 1) for name, size in sizes.items()
+        ):
+            return
+        # If there is something wrong with those sizes, a run that has them will say so.
+        with contextlib.suppress(InputError, DeviceError):
+            self._bind({name: 2 * size - before[name] for name, size in sizes.items()})
+
+    def _keep_the_faster(self, enqueue: Callable[[], object]) -> None:
+        """Go back from new chains, unless the driver accepts them and they win on this host.
+
+        A program's launches give the same results however often they run, so the run at hand can be timed.
+        """
+        assert self._unchained is not None
+        chained, queue = (self.program, self.kernels), self.workspace.queue
+        try:
+            with_chains = late_chains.seconds(enqueue, queue)
+        except Rejected as error:
+            self._take(*self._unchained)
+            self._report_unchained(error)
+        else:
+            self._take(*self._unchained)
+            if late_chains.wins(with_chains, late_chains.seconds(enqueue, queue)):
+                self._take(*chained)
+        self._unchained = None
+
+    def _enqueue(
+        self,
+        sizes: Bindings,
+        inputs: Sequence[TensorHandle],
+        keys: Sequence[TensorHandle],
+        for_host: bool = False,
+    ) -> list[TensorHandle]:
         queue = self.workspace.queue
         if sizes != self._bound:
             self._bind(sizes)
@@ -129,9 +167,6 @@ class Executable:
                 outputs.append((queue.empty_for_host if for_host else queue.empty)(shape, dtype))
             else:
                 outputs.append(queue.extended(inputs[extends], shape))
-        draw = self.workspace.random_keys.draw
-        # Their buffers return to the pool only once the launches are enqueued.
-        keys = [queue.upload(draw((self._owner, name), seed)) for name, seed in self.program.random]
         for kind, handles in (("input", inputs), ("output", outputs), ("random", keys)):
             for number, uses in self._uses[kind].items():
                 for kernel, position in uses:

@@ -4,11 +4,33 @@ from __future__ import annotations
 
 import contextvars
 import threading
+import time
+from collections.abc import Callable
 
 from gpufsa.opencl.device import Device
-from gpufsa.opencl.queue import BoundKernel
+from gpufsa.opencl.queue import BoundKernel, Queue
 from gpufsa.workloads.runtime.build import build_kernels
 from gpufsa.workloads.runtime.program import Program
+
+# The first of these binds the arguments, and the second is the first to be replayed.
+TIMED_RUNS = 8
+
+
+def seconds(enqueue: Callable[[], object], queue: Queue) -> float:
+    """The least time, by the host's clock, from enqueueing some launches until they are done."""
+    times = []
+    queue.finish()
+    for _ in range(TIMED_RUNS):
+        start = time.perf_counter()
+        enqueue()
+        queue.finish()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def wins(with_chains: float, without: float) -> bool:
+    """A tie goes to the chains, since they leave the host free."""
+    return with_chains <= without
 
 
 class LateChains:

@@ -65,6 +65,15 @@ class Workspace:
         finally:
             self.trace = None
 
+    @contextlib.contextmanager
+    def untraced(self) -> Iterator[None]:
+        """Leaves the kernels that are enqueued meanwhile out of the trace."""
+        trace, self.trace = self.trace, None
+        try:
+            yield
+        finally:
+            self.trace = trace
+
     def report(self, rejection: str) -> None:
         """Warn, once, of something that the driver rejected."""
         if rejection not in self.rejections:

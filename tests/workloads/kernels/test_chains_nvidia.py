@@ -14,8 +14,17 @@ from gpufsa.core.sizes import Scope
 from gpufsa.opencl.device import Device
 from gpufsa.opencl.discovery import open_device
 from gpufsa.workloads.kernels.chains.chain_nvidia import GroupChain
+from gpufsa.workloads.runtime import late_chains
 from tests.graphs import RandomGraph, encoder, tokens
 from tests.harness import as_gpu, assert_close, launches_of
+
+FENCE = "mem_fence(CLK_GLOBAL_MEM_FENCE);"
+
+
+@pytest.fixture(autouse=True)
+def _chains_win(monkeypatch):
+    """Whatever the clock says."""
+    monkeypatch.setattr(late_chains, "wins", lambda *_: True)
 
 
 @pytest.fixture
@@ -28,7 +37,8 @@ def forced(monkeypatch):
 
         def build(source):
             if not open_device().probed.ptx:
-                source = re.sub(r'asm volatile\("(fence|trap).*', "mem_fence(CLK_GLOBAL_MEM_FENCE);", source)
+                source = re.sub(r'asm volatile\("(fence|trap|nanosleep).*', FENCE, source)
+                source = re.sub(r'asm volatile\("ld.acquire.*', f"seen = *done; {FENCE}", source)
             return Device.build(device, "#error" if rejects and "chain_" in source else source)
 
         device.build = build
@@ -81,6 +91,18 @@ def test_no_run_waits_for_a_chain(forced):
         thread.join()
     assert_close(session.run(None, model.feeds), first, 0, 0)
     assert len(executable.kernels) == 1
+
+
+@pytest.mark.parametrize("wins", [False, True])
+def test_a_chain_stays_only_if_it_wins_and_timing_it_draws_no_numbers(forced, monkeypatch, wins):
+    monkeypatch.setattr(late_chains, "wins", lambda *_: wins)
+    model = encoder(3)
+    model.add("RandomNormal", shape=[4])
+    session, apart = (model.session(device=forced(), seed=1, chains=chains) for chains in (True, False))
+    for _ in range(3):
+        assert_close(session.run(None, model.feeds), apart.run(None, model.feeds), 0, 0)
+        session.factory.finish_builds()
+    assert (len(launches_of(session)) < len(launches_of(apart))) == wins
 
 
 def test_a_stored_program_keeps_its_chain(forced, monkeypatch, tmp_path):
