@@ -15,7 +15,8 @@ Feeds = dict[str, np.ndarray]
 Prepared = tuple[Callable[[], Any], np.ndarray]
 
 
-def on_device(session: Any, feeds: Feeds) -> Prepared:
+def on_device(session: Any, feeds: Feeds) -> Callable[[], Prepared]:
+    """Builds all the kernels now. The next run times any chains, so that is left for a quiet machine."""
     import pyopencl.array
 
     resident = {name: pyopencl.array.to_device(session.queue, data) for name, data in feeds.items()}
@@ -27,7 +28,7 @@ def on_device(session: Any, feeds: Feeds) -> Prepared:
 
     run()
     session.factory.finish_builds()
-    return run, run()[0].get()
+    return lambda: (run, run()[0].get())
 
 
 def from_numpy(session: Any, feeds: Feeds) -> Prepared:
@@ -73,7 +74,7 @@ def cuda_graph(
     inputs = [torch.from_numpy(data).cuda() for data in feeds.values()]
     inputs = [x.to(dtype, memory_format=layout) if x.is_floating_point() else x for x in inputs]
     if compiled:
-        model = torch.compile(model, dynamic=False, options={"freezing": True})
+        model = torch.compile(model, dynamic=False, options={"freezing": True, "compile_threads": 1})
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.no_grad():

@@ -31,8 +31,8 @@ BATCHES = (1, 32)
 LARGE_BATCH = 320
 # A job's contenders take turns this often, so that a change in the host's speed meets all alike.
 ROUNDS = 3
-# The jobs of so many models fit the memory of the host and of the GPU together.
-MODELS_AT_ONCE = 4
+# So many jobs fit the memory of the host and of the GPU together.
+JOBS_AT_ONCE = 36
 # Facts for the row, and the contender: ready, or a function that readies it when its turn comes.
 Entry = tuple[dict[str, Any], Prepared | Callable[[], Prepared]]
 
@@ -73,7 +73,7 @@ def tuned(case: Case) -> Iterator[Entry]:
 
     def prepare(feeds: Feeds) -> Prepared:
         gpufsa.tune(case.path, feeds, "gpu", case.precision, candidates=3)
-        return contenders.on_device(gpufsa.InferenceSession(case.path, "gpu", case.precision), feeds)
+        return contenders.on_device(gpufsa.InferenceSession(case.path, "gpu", case.precision), feeds)()
 
     for batch in BATCHES:
         # Once now, to build the kernels. The timings that count are taken alone.
@@ -187,10 +187,11 @@ def measure(
     models: Sequence[str], precisions: Sequence[str], extras: Sequence[str], folder: Path, patience: float
 ) -> list[Any]:
     """`patience` is the seconds that the jobs may take to get ready, and each to be timed."""
-    rows = []
-    for first in range(0, len(models), MODELS_AT_ONCE):
+    narrow = [precision for precision in precisions if precision != "fp32" and "compiled" in extras]
+    rows, at_once = [], JOBS_AT_ONCE // (1 + len(precisions) + len(narrow) + ("tuned" in extras))
+    for first in range(0, len(models), at_once):
         kept = [extra for extra in extras if not first or extra not in ("tinygrad", "quantised")]
-        rows += _measure_together(models[first : first + MODELS_AT_ONCE], precisions, kept, folder, patience)
+        rows += _measure_together(models[first : first + at_once], precisions, kept, folder, patience)
     return rows
 
 
