@@ -32,6 +32,7 @@ from gpufsa.workloads.kernels.codegen.lanes import (
     same_in_all_lanes,
     width_of,
 )
+from gpufsa.workloads.kernels.codegen.saturation import saturation
 
 if TYPE_CHECKING:
     from gpufsa.workloads.kernels.codegen.writer import KernelWriter
@@ -148,6 +149,8 @@ class Block:
         if e.op in ("select", "reduce") or (lane_of(e) and not self._has_vector_form(e)):
             return []
         operands = _multiply_add(e) or [a for a in e.args if isinstance(a, Expr)]
+        if found := saturation(e, self.kernel.target):
+            operands = [found.value]
         return [a for a in operands if a.op not in ("const", "named") and a not in self._known]
 
     def _compute(self, e: Expr, width: int) -> str:
@@ -213,6 +216,8 @@ class Block:
                 return c_types.truth(
                     f"{self.index(e.args[0])} {e.attr} 0", DataType.S32, width, kernel.helper
                 )
+            case "cast" if found := saturation(e, kernel.target):
+                return found.in_c(self.value(found.value, width), width, kernel.helper)
             case "cast":
                 return self._cast(self.value(e.args[0]), e.args[0].dtype, e.dtype, width)
             case "bitcast":

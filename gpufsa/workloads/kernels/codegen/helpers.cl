@@ -95,6 +95,30 @@ __attribute__((always_inline)) {{ T }} {{ name }}({{ T }} x) {
 }
 {% endmacro %}
 
+{# NaN becomes `low`, as in onnxruntime's quantisation. #}
+{% macro clamped(name, width) %}
+{% set F = "float" ~ lanes(width) %}
+__attribute__((always_inline)) {{ F }} {{ name }}({{ F }} x, float low, float high) {
+  x = x > low ? x : ({{ F }})(low);
+  return x < high ? x : ({{ F }})(high);
+}
+{% endmacro %}
+
+{# a / b, correctly rounded by one step of Newton's method, if nothing overflows. #}
+{% macro quotient(name, width) %}
+{% set F = "float" ~ lanes(width) %}
+{{ F }} {{ name }}({{ F }} a, float b, float inverse) {
+  const {{ F }} first = a * inverse;
+  return fma(fma(first, ({{ F }})(-b), a), ({{ F }})(inverse), first);
+}
+{% endmacro %}
+
+{# Adding 1.5 * 2^23 to a small number leaves the nearest integer in the lowest bits. #}
+{% macro nearest(name, width) %}
+{% set I = "int" ~ lanes(width) %}
+__attribute__((always_inline)) {{ I }} {{ name }}(float{{ lanes(width) }} x) { return as_{{ I }}(x + 12582912.0f) - 0x4b400000; }
+{% endmacro %}
+
 {% macro round_half(name, width) %}
 {% set n = lanes(width) %}
 float{{ n }} {{ name }}(float{{ n }} x) {
