@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from gpufsa.core import expr
 from gpufsa.core.expr import Expr
-from gpufsa.core.rewrite import Rewriter, substitute, walk
+from gpufsa.core.rewrite import Rewriter, loads, substitute, walk
 from gpufsa.core.sizes import Index, Size, Var, ceil_div, hint, product, same
 from gpufsa.workloads.fusion.code_size import MAX_TAP_NODES
 from gpufsa.workloads.fusion.folding import tabulate_constants
@@ -78,6 +78,13 @@ def _conjuncts(test: Expr) -> list[Expr]:
     return [part for side in test.args for part in _conjuncts(side)] if test.op == "and" else [test]
 
 
+def _stride(work: MapWork, found: Sliding) -> int:
+    """How many taps lie between the starts of two neighbouring windows."""
+    x, stride = work.axes[-2], work.storage.stride
+    steps = ((stride(load, x), stride(load, found.taps[0])) for load in loads(found.window))
+    return max((along // tap for along, tap in steps if along and tap and along > tap), default=1)
+
+
 def schedules(work: MapWork) -> list[Schedule]:
     if (found := sliding(work)) is None:
         return []
@@ -86,6 +93,9 @@ def schedules(work: MapWork) -> list[Schedule]:
     if work.profile.blocking:
         # A CPU's registers also hold a row's weights and as many inputs.
         windows = min(windows, max(2 * work.target.vector_width - 2 * points(found.taps), maps.windows))
+    elif maps.tiled_windows:
+        # Windows that are far apart share few loads, and their tile's would all be in flight at once.
+        windows = max(windows // _stride(work, found), 2)
     if isinstance(across, int):
         windows = ceil_div(across, ceil_div(across, windows))
     return [Schedule(work.context.threads(maps.threads), windows)]
