@@ -166,7 +166,8 @@ class Queue:
 
     def borrow(self, array: Any) -> TensorHandle:
         """Like `upload`, but the array may be used in place. Leave it alone until `settle` has returned."""
-        if self._in_place and array.nbytes >= MIN_IN_PLACE_BYTES and _is_shareable(array):
+        alignment = self.device.target.profile.input_alignment
+        if self._in_place and array.nbytes >= MIN_IN_PLACE_BYTES and _is_shareable(array, alignment):
             return self._lend(array, cl.mem_flags.READ_ONLY)
         return self.upload(array)
 
@@ -282,9 +283,9 @@ class Queue:
         self._pool.stop_holding()
 
 
-def _is_shareable(array: Any) -> bool:
-    """Drivers use host memory in place only if it starts a page."""
-    return bool(array.flags.c_contiguous and array.flags.writeable and array.ctypes.data % _PAGE == 0)
+def _is_shareable(array: Any, alignment: int = _PAGE) -> bool:
+    """Most drivers use host memory in place only if it starts a page."""
+    return bool(array.flags.c_contiguous and array.flags.writeable and array.ctypes.data % alignment == 0)
 
 
 def _page_aligned(nbytes: int) -> Any:

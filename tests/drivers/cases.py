@@ -43,6 +43,11 @@ def convolution(m):
 
 
 @case
+def thin_convolution(m):
+    m.add("Conv", m.input(floats(1, 2, 2, 19), [1, 2, 2, "w"]), floats(4, 2, 3, 3), pads=[1] * 4)
+
+
+@case
 def large_transpose(m):
     m.add("Transpose", m.input(floats(1001, 35), ["n", 35]))
 

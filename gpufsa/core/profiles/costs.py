@@ -251,6 +251,8 @@ class DeviceProfile:
     parts_per_thread: int = 8
     # Whether a buffer on the host's memory is used in place. Some drivers copy it, though memory is shared.
     in_place_tensors: bool = True
+    # What the address of an input has to be a multiple of for that. Kernels assume no more of any input.
+    input_alignment: int = 4096
     # Up to this size, an input gets a new buffer that starts with its data. That spares a command.
     unpooled_bytes: int = 0
     # The compute units that the driver reports for each core. All numbers "per unit" here are for a core:

@@ -17,6 +17,8 @@ CPU = DeviceProfile(
     slow_functions=("exp", "erf", "tanh"),
     # Each wait is a change of thread.
     deferred_copies=True,
+    # NumPy gives no more.
+    input_alignment=16,
     unpooled_bytes=32 << 10,
     # PoCL builds under one lock, and each program has a fixed cost.
     parallel_builds=1,

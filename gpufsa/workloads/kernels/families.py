@@ -41,6 +41,7 @@ from gpufsa.workloads.kernels.matmul import (
     matmul_sub_group,
     matmul_wgmma,
     merged_groups,
+    thin_cpu,
 )
 from gpufsa.workloads.kernels.matmul.work import MatmulWork
 from gpufsa.workloads.kernels.matvec import matvec_cpu, matvec_gpu
@@ -63,6 +64,7 @@ FAMILIES: tuple[Family, ...] = (
     matmul_direct.IMAGE,
     matmul_direct.FAMILY,
     winograd_cpu.FAMILY,
+    thin_cpu.FAMILY,
     matmul_cpu.FAMILY,
     matvec_gpu.SUB_GROUP,
     matvec_gpu.FAMILY,

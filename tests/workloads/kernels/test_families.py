@@ -9,7 +9,7 @@ from gpufsa.workloads import kernels
 from gpufsa.workloads.kernels.families import FAMILIES
 
 # The families that use another's template.
-BORROWED = {"int8_vnni": "int8_cpu", "matmul_mma_groups": "matmul_mma"}
+BORROWED = {"matmul_cpu_thin": "matmul_cpu", "int8_vnni": "int8_cpu", "matmul_mma_groups": "matmul_mma"}
 
 
 def test_names_are_distinct():

@@ -263,7 +263,11 @@ class Block:
         """The buffer, the first element's offset, and whether a vector there is aligned."""
         start = offset if width == 1 else run_start(offset)
         assert start is not None
-        return self.kernel.buffer(tensor, write), self.index(start), is_multiple(start, width)
+        kernel = self.kernel
+        # Intermediates count as inputs, so that a kernel can serve both.
+        nbytes = width * kernel.storage[tensor].dtype.itemsize
+        starts_aligned = write or tensor.constant or nbytes <= kernel.target.profile.input_alignment
+        return kernel.buffer(tensor, write), self.index(start), starts_aligned and is_multiple(start, width)
 
     def _load(self, tensor: Tensor, offset: Size, width: int) -> str:
         dtype = self.kernel.storage[tensor].dtype
