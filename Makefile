@@ -5,7 +5,7 @@ DIGITS := models/digits.onnx --inputs models/digits_inputs.npz
 export GPUFSA_TOOLS ?= $(CURDIR)/build/tools
 INTEL := $(GPUFSA_TOOLS)/intel-cpu
 
-.PHONY: demo demo-aarch64 test test-long test-random test-drivers test-compilers lint conformance operators
+.PHONY: demo demo-aarch64 test test-long test-random test-drivers test-compilers test-ptx lint conformance operators
 
 # The bundled model: will it run, what does it predict, is it right.
 demo: .venv/installed
@@ -44,6 +44,10 @@ test-drivers: .venv/installed-dev $(INTEL)/ready
 # Registers, scratch and occupancy on GPUs that are not here. ARGS=--help lists the options.
 test-compilers: .venv/installed-dev
 	$(BIN)/python -m tests.compilers $(ARGS)
+
+# The kernels for NVIDIA's GPUs through NVIDIA's compiler, from Debian's non-free area. It needs no GPU.
+test-ptx: .venv/installed-dev
+	$(BIN)/python -m tests.compilers.nvidia
 
 # onnx's node tests with no fallback. ONLY=regex chooses some.
 conformance: .venv/installed

@@ -81,6 +81,7 @@ def bench(
         first_run_ms, times = timed(lambda: run(session))[1], []
         if isinstance(session, InferenceSession):
             session.factory.finish_builds()
+            run(session)  # It may time new chains.
         for done in range(runs):
             progress(f"Timing {name}", done, runs)
             times.append(timed(lambda: run(session))[1])

@@ -20,7 +20,7 @@ def conda_prefix(tools, name, *packages):
     return prefix
 
 
-def debian_tree(tools, name, suite, architecture, *packages):
+def debian_tree(tools, name, suite, architecture, *packages, areas="main"):
     """A root folder with some packages of a Debian suite, and all that they depend on."""
     root = tools / f"{name}-{suite}-{architecture}"
     if (root / "ready").exists():
@@ -29,7 +29,7 @@ def debian_tree(tools, name, suite, architecture, *packages):
     for folder in ("lists/partial", "archives/partial", "none"):
         (state / folder).mkdir(parents=True, exist_ok=True)
     (state / "status").touch()
-    (state / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {MIRROR} {suite} main\n")
+    (state / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {MIRROR} {suite} {areas}\n")
     settings = {
         "Dir::Etc::sourcelist": state / "sources.list",
         "Dir::Etc::sourceparts": state / "none",
