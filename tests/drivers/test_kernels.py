@@ -50,7 +50,7 @@ def run_checked(model, target, position=0, tolerance=1e-4, **options):
         for kernel, launch in zip(executable.program.launches, executable.kernels, strict=True):
             local = launch.kernel.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.cl)
             # NVIDIA's driver adds a few bytes of its own, and Mesa 22 counts every array twice.
-            slack = device.target.local_bytes if "rusticl" in device.target.driver else 64
+            slack = device.target.local_bytes if "rusticl" in open_device().target.driver else 64
             assert local <= device.target.local_bytes + slack, kernel.name
             assert kernel.threads <= min(device.target.max_work_group, 256), kernel.name
             assert launch.kernel.num_args <= 128, kernel.name

@@ -40,7 +40,7 @@ def packed(work: MatmulWork, dtype: DataType | None = None) -> Constant:
             b = ((b.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
         return b.swapaxes(1, 2)
 
-    depth = 256 if dtype is DataType.S8 else 128
+    depth = 64 if dtype is DataType.S8 else 128
     return work.packed(1, depth, by_column, "columns", dtype or operand_type(work))
 
 
@@ -174,9 +174,8 @@ class StagedMatmul(MatmulKernel):
         def operand(name: str, lines: int, i: Size) -> Operand:
             if name == "b" and self.weights is not None:
                 start = self.work.storage.offset(self.weights, (self.batch, i, self.first))
-                return Operand(
-                    name, lines, Copy(self.weights, start, expr.as_expr(i < self.work.columns)), True, ""
-                )
+                inside = expr.all_of(i < self.work.columns, self.first < self.weights.shape[2])
+                return Operand(name, lines, Copy(self.weights, start, inside), True, "")
             chunk = self.chunk(name, i if name == "a" else smaller(i, self.work.columns - 1))
             if isinstance(chunk, Copy):
                 return Operand(name, lines, chunk, True, self.correction(name))
