@@ -3,7 +3,7 @@
 python -m benchmarks.fit_profile [--device gpu] [--precision fp16] [--shapes 8]
 
 It prints the fields of `TileCosts`, and how far the tile that each set of costs chooses is from the
-fastest. With tf32 or fp16 it fits the tiles for tensor cores.
+fastest. With tf32 or fp16 it fits the tiles for tensor cores, and with --teams those for Hopper's own.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import numpy as np
 import gpufsa
 from gpufsa.core.target import PRECISIONS
 from gpufsa.workloads.kernels.family import Candidate
-from gpufsa.workloads.kernels.matmul import matmul_gpu, matmul_mma
+from gpufsa.workloads.kernels.matmul import matmul_gpu, matmul_mma, matmul_wgmma
 from gpufsa.workloads.kernels.matmul.tile_cost import Counts
 from gpufsa.workloads.tuner.trial import Rig, Trial, fastest_times
 from tests.harness import Model, floats
@@ -71,8 +71,9 @@ def main() -> None:
     parser.add_argument("--device", default="gpu")
     parser.add_argument("--precision", choices=PRECISIONS, default="fp32")
     parser.add_argument("--shapes", type=int, default=len(SHAPES), help="use only the first so many")
+    parser.add_argument("--teams", action="store_true", help="fit matmul_wgmma, which needs fp16")
     options = parser.parse_args()
-    module = matmul_gpu if options.precision == "fp32" else matmul_mma
+    module = matmul_wgmma if options.teams else matmul_gpu if options.precision == "fp32" else matmul_mma
     sweeps = [sweep(shape, module, options.device, options.precision) for shape in SHAPES[: options.shapes]]
     costs = fit(*map(np.concatenate, zip(*sweeps, strict=True)))
     print(*(f"{name}={cost:.3g}," for name, cost in zip(Counts._fields, costs, strict=True)), sep="\n")

@@ -170,8 +170,6 @@ def _work(job: Callable[[Case], Iterator[Entry]], case: Case, pipe: Any) -> None
     pipe.send("ready")
     pipe.recv()
     pipe.send(_timed(entries, case.folder))
-    # Tearing a context down would disturb whoever is timed next.
-    pipe.recv()
 
 
 def _answer(pipe: Any, worker: Any, seconds: float) -> Any:
@@ -224,6 +222,9 @@ def _measure_together(
             measured = (name in ready and _answer(pipe, worker, patience)) or [{"failed": name}]
             print(json.dumps(measured), file=sys.stderr, flush=True)
             rows += measured
+            # Its memory is needed, and tearing its context down must not disturb whoever is timed next.
+            worker.kill()
+            worker.join()
     finally:
         for _, worker in workers.values():
             worker.kill()

@@ -109,8 +109,15 @@ def layers(rows: list[Any]) -> str:
     return _table(["layer", "gpufsa", "onnxruntime", "ratio"], body)
 
 
+def tuning(rows: list[Any]) -> str:
+    best = min(row["tuned_ms"] for row in rows)
+    times = ((row["start"], row["default_ms"], row["tuned_ms"], row["tried"]) for row in rows)
+    body = ([start, f"{old:.3f}", f"{new:.3f}", f"{new / best:.2f}", n] for start, old, new, n in times)
+    return _table(["profile", "default", "tuned", "over the best", "schedules tried"], body)
+
+
 TABLES: dict[str, Callable[[list[Any]], str]] = {
-    table.__name__: table for table in (precisions, transfers, cpu, starts, tokens, layers)
+    table.__name__: table for table in (precisions, transfers, cpu, starts, tokens, layers, tuning)
 }
 
 

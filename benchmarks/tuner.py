@@ -117,15 +117,19 @@ def main() -> int:
         print(f"{layer[-26:]:26}", *(f"{columns[name].get(layer, np.nan):14.3f}" for name in names))
     best = min(column["all"] for column in columns.values())
     print(f"{'over the best known':26}", *(f"{columns[name]['all'] / best:14.2f}" for name in names))
+    rows = []
     for start, report in reports.items():
         tried = sum(winner.candidates for winner in report.winners)
+        totals = {f"{state}_ms": columns[f"{start} {state}"]["all"] for state in ("default", "tuned")}
+        rows.append({"start": devices[start].target.profile.name, "tried": tried} | totals)
         outputs = "match" if right[start] else "DIFFER"
         print(f"{start} ({devices[start].target.profile.name}): {tried} schedules tried, outputs {outputs}")
         for cause in report.rejected:
             print(f"  left out: {cause}")
     if options.json:
         winners = {start: json.loads(report.to_json()) for start, report in reports.items()}
-        options.json.write_text(json.dumps({"version": 1, "times": columns, "tuning": winners}, indent=1))
+        facts = {"version": 1, "rows": rows, "times": columns, "tuning": winners}
+        options.json.write_text(json.dumps(facts, indent=1))
     return not all(right[start] and columns[f"{start} tuned"]["all"] <= WITHIN * best for start in STARTS)
 
 
