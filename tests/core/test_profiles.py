@@ -54,3 +54,11 @@ def test_an_older_device_file_has_the_features_that_its_extensions_promise(tmp_p
     # These need a later OpenCL C, which such a file does not name.
     assert not read({}, "cl_khr_subgroups").sub_groups
     assert read({"avoided": ["matmul_half"]}).avoided == ("matmul_half",)
+
+
+@pytest.mark.parametrize(
+    "name", ["Mali-G610", "Adreno 750", "gfx1103", "Mesa Intel(R) Graphics", "Apple M1", "a GPU"]
+)
+def test_what_fills_nvidias_registers_is_no_default_elsewhere(name):
+    maps = Target(name).profile.maps
+    assert not maps.tiled_windows and not maps.unrolled_steps

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gpufsa.core.profiles.costs import RegisterTiles
 from gpufsa.core.profiles.nvidia import NVIDIA, TILING
-from gpufsa.core.profiles.unknown import CAREFUL_TILING, UNKNOWN
+from gpufsa.core.profiles.unknown import CAREFUL_MAPS, CAREFUL_TILING, UNKNOWN
 
 _DIRECT = RegisterTiles(threads=64, load=2, floats=((8, 4), (4, 4), (2, 4), (1, 4)))
 _DECODING = replace(NVIDIA.decoding, groups_per_unit=4, loads_in_flight=4)
@@ -15,7 +15,7 @@ AMD = replace(
     source="not timed: an RDNA 3 compute unit's registers and local memory, CLBlast's tile sizes, and the"
     " unrolling at which LLVM spills nothing for a Radeon 780M",
     slow_functions=(),
-    maps=replace(NVIDIA.maps, unrolled_taps=9, narrow_lanes=4),
+    maps=CAREFUL_MAPS,
     routines=replace(UNKNOWN.routines, longest_launch=1 << 24),
     decoding=_DECODING,
     tiling=replace(TILING, local_bytes=64 << 10, unroll=2, attention_unroll=8, direct=_DIRECT),
@@ -30,7 +30,7 @@ INTEL = replace(
     " sub-groups of 16, and tiles at which Intel's compiler seldom spills for an Iris Xe",
     items_per_unit=16 * 7 * 8,
     slow_functions=(),
-    maps=replace(NVIDIA.maps, windows=2, unrolled_taps=9, narrow_lanes=4),
+    maps=replace(CAREFUL_MAPS, windows=2),
     decoding=_DECODING,
     tiling=replace(
         TILING,
@@ -49,7 +49,7 @@ APPLE = replace(
     UNKNOWN,
     name="apple",
     source="not timed: NVIDIA's costs, with tiles at which Mesa's compiler seldom spills for an M1",
-    maps=replace(NVIDIA.maps, windows=2, unrolled_taps=9, narrow_lanes=4),
+    maps=replace(CAREFUL_MAPS, windows=2),
     decoding=_DECODING,
     tiling=replace(CAREFUL_TILING, registers=53248, local_bytes=64 << 10, int8_tiles=()),
     sub_group=32,

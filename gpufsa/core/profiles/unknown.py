@@ -16,13 +16,16 @@ CAREFUL_TILING = replace(
     attention_direct=True,
 )
 
+# Whatever takes many registers is left to tuning.
+CAREFUL_MAPS = replace(NVIDIA.maps, tiled_windows=None, unrolled_taps=9, unrolled_steps=0, narrow_lanes=4)
+
 UNKNOWN = replace(
     NVIDIA,
     name="unknown GPU",
     source="not timed: NVIDIA's costs, within the registers of the smallest GPU that has a profile",
     # Mesa's has four branches, and takes scratch memory on an Adreno.
     slow_functions=("erf",),
-    maps=replace(NVIDIA.maps, threads=64, windows=1, unrolled_taps=9, narrow_lanes=4),
+    maps=replace(CAREFUL_MAPS, threads=64, windows=1),
     # At a multiply-add a nanosecond, the launches between two flushes then take an eighth of a second.
     routines=replace(NVIDIA.routines, longest_launch=1 << 22),
     decoding=replace(

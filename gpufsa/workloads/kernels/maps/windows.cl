@@ -16,13 +16,24 @@ for (int row = 0; row < ROWS; ++row) {
   {% endif %}
   {{ assign("{}", kernel.add_row) }}
 }
+{% if kernel.work.profile.unroll_lanes %}
+{# Mesa would put an array in scratch memory. #}
+{% for i in windows %}
+{
+  const int x = first + {{ i }};
+  const {{ V }} total = sum{{ i }};
+  {{ store(kernel.result) }}
+}
+{% endfor %}
+{% else %}
 const {{ V }} totals[WINDOWS] = { {% for i in windows %}{{ ", " if i }}sum{{ i }}{% endfor %} };
-#pragma unroll{{ "" if kernel.work.profile.unroll_lanes else " 1" }}
+#pragma unroll 1
 for (int i = 0; i < WINDOWS; ++i) {
   const int x = first + i;
   const {{ V }} total = totals[i];
   {{ store(kernel.result) }}
 }
+{% endif %}
 {% endmacro %}
 
 const uint item = group * THREADS + thread;
