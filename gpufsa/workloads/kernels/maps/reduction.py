@@ -199,16 +199,11 @@ class Reduction(Kernel):
     def row_threads(self) -> int:
         """The work-items that share a row: few while there are rows enough to fill the device."""
         loops, maps = self.loops, self.work.profile.maps
-        steps, most = (
-            max(hint(loops.vectors), *(hint(p.steps) for p in loops.passes)),
-            self.schedule.row_threads,
-        )
+        steps = max(hint(loops.vectors), *(hint(p.steps) for p in loops.passes))
+        most = self.schedule.row_threads
         if self._is_across_rows:
-            # At least two neighbours read side by side.
-            steps, most = (
-                min(steps // 2, self.work.context.items_to_fill // max(hint(loops.rows), 1)),
-                most // 2,
-            )
+            steps = min(steps // 2, self.work.context.items_to_fill // max(hint(loops.rows), 1))
+            most //= 2  # At least two neighbours read side by side.
         elif hint(loops.rows) >= maps.rows_per_unit * self.work.target.cores:
             steps //= maps.steps_per_item
         elif self.work.target.ptx and steps <= WARP * maps.steps_per_item:
