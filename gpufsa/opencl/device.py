@@ -236,14 +236,14 @@ class Device:
         entry = binaries.entry(self.cl, source, options)
         program = binaries.load(entry, self.context, options)
         if program is None:
-            program = self._compile(source, language, options)
+            program = self._compile(source, options)
             if hopper.is_needed(source) or binaries.is_needed(self.cl):
                 binaries.store(entry, program)
             elif self.unsaved is not None:
                 self.unsaved[entry] = program
         return program
 
-    def _compile(self, source: str, language: str, options: list[str]) -> Any:
+    def _compile(self, source: str, options: list[str]) -> Any:
         pocl_cache.prepare(self.cl, source)
-        code = hopper.ptx(source, language, options) if hopper.is_needed(source) else source
+        code = hopper.ptx(source, options) if hopper.is_needed(source) else source
         return built(self.context, code, options)

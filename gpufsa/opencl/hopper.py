@@ -25,15 +25,16 @@ def is_needed(source: str) -> bool:
     return 'asm volatile("wgmma.' in source
 
 
-def ptx(source: str, language: str, options: Sequence[str], library: str = LIBRARY) -> bytes:
-    """A program in some version of OpenCL C, as PTX for sm_90a.
+def ptx(source: str, options: Sequence[str], library: str = LIBRARY) -> bytes:
+    """A program as PTX for sm_90a. The `options` are OpenCL's, and include `-cl-std`.
 
     The compiler has a process of its own: in this one, it crashes if the driver is building too.
     """
     # In a frozen application, and in some that embed Python, `sys.executable` is the application.
     if not Path(sys.executable or "").name.startswith("python"):
         raise BuildError("NVIDIA's compiler cannot be started, since there is no Python to run it in.")
-    flags = [*options, f"-cl-nv-cstd=CL{language}", "-nv-m64", "-cl-nv-arch sm_90a"]
+    language = next(option.removeprefix("-cl-std=") for option in options if option.startswith("-cl-std="))
+    flags = [*options, f"-cl-nv-cstd={language}", "-nv-m64", "-cl-nv-arch sm_90a"]
     command = [sys.executable, "-I", "-S", str(_SCRIPT), library, " ".join(flags)]
     try:
         # A session of its own keeps Ctrl-C from it, which would look like a refusal.

@@ -14,7 +14,9 @@ def main():
     library = str(max(root.rglob("libnvidia-nvvm.so.*.*")))
     sources = sources_for_hopper(0, []) | sources_for_hopper(1, [])
     with ThreadPoolExecutor() as pool:
-        programs = pool.map(lambda source: hopper.ptx(source, "1.2", ["-w"], library), sources.values())
+        programs = pool.map(
+            lambda source: hopper.ptx(source, ["-cl-std=CL1.2", "-w"], library), sources.values()
+        )
         for name, program in zip(sources, programs, strict=True):
             assert f".entry {name}(".encode() in program, name
     print(f"{len(sources)} kernels compiled.")

@@ -112,7 +112,7 @@ def test_groups_are_merged_only_where_precision_is_given_up():
 
 def test_a_missing_compiler_library_is_a_refusal():
     with pytest.raises(BuildError, match="libmissing"):
-        hopper.ptx(hopper.PROBE, "1.2", [], library="libmissing.so")
+        hopper.ptx(hopper.PROBE, ["-cl-std=CL1.2"], library="libmissing.so")
 
 
 @pytest.mark.parametrize("seed", [None, *range(4)])
