@@ -17,7 +17,7 @@ def schedules(work: AttentionWork) -> list[Schedule]:
     keys = 64 if dtype is DataType.F16 and max(work.head, hint(work.columns)) <= 64 else 32
     queries = cores.attention_queries_for_few if work.has_few_queries else cores.attention_queries
     offered = (Schedule(count, n, 2 * count) for n in (keys, keys // 2) for count in queries)
-    fitting = [s for s in offered if AttentionMma(work, s).local_bytes <= work.target.static_local_bytes]
+    fitting = [s for s in offered if AttentionMma(work, s).is_legal]
     return [s for s in fitting if s.keys == fitting[0].keys]
 
 
@@ -25,12 +25,7 @@ def space(work: AttentionWork) -> Space | None:
     if not (offered := schedules(work)):
         return None
     values = [doublings(32, 128), doublings(16, offered[0].keys), doublings(64, 256)]
-
-    def legal(s: Schedule) -> bool:
-        fits = AttentionMma(work, s).local_bytes <= work.target.static_local_bytes
-        return fits and s.threads == 2 * s.queries
-
-    return Space(Schedule, values, legal)
+    return Space(Schedule, values, lambda s: AttentionMma(work, s).is_legal)
 
 
 class AttentionMma(FragmentAttention):

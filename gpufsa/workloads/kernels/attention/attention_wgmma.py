@@ -23,12 +23,7 @@ class AttentionWgmma(FragmentAttention):
 def space(work: AttentionWork) -> Space | None:
     if not work.target.warp_groups or operand_type(work) is not DataType.F16:
         return None
-
-    def legal(s: Schedule) -> bool:
-        fits = AttentionWgmma(work, s).local_bytes <= work.target.static_local_bytes
-        return fits and s.threads == 2 * s.queries
-
-    return Space(Schedule, [(64, 128), (64, 128, 32), (128, 256)], legal)
+    return Space(Schedule, [(64, 128), (64, 128, 32), (128, 256)], lambda s: AttentionWgmma(work, s).is_legal)
 
 
 def schedules(work: AttentionWork) -> list[Schedule]:

@@ -66,6 +66,12 @@ class FragmentAttention(AttentionKernel):
         chunks = self.schedule.queries * self._key_pitch + self._stage * (2 - self.has_one_step)
         return [LocalArray("uint4", "tiles", (chunks,), self.alignment)]
 
+    @property
+    def is_legal(self) -> bool:
+        """Whether its tiles fit local memory, and it has a warp for every sixteen queries."""
+        fits = self.local_bytes <= self.work.target.static_local_bytes
+        return fits and self.schedule.threads == 2 * self.schedule.queries
+
     def _tile(self, hook: Callable[..., Expr], extent: Size, lines: int, chunks: int) -> Tile:
         value = hook(self.batch, var("at", extent), var("chunk", chunks) * self.width + lane(self.width))
         # Float32 passes through registers, where it is rounded to tf32.

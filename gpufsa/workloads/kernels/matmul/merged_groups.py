@@ -7,16 +7,15 @@ in the input meets those zeros, and gives NaN in the other groups. So this is ne
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from gpufsa.core import expr
 from gpufsa.core.division import unflatten
 from gpufsa.core.rewrite import Rewriter, loads, substitute
-from gpufsa.core.sizes import Index, Size, Var, hint
+from gpufsa.core.sizes import Index, Var, hint
 from gpufsa.workloads.fusion.groups import Matmul
 from gpufsa.workloads.kernels.family import Family, Kernel
 from gpufsa.workloads.kernels.matmul import matmul_mma
-from gpufsa.workloads.kernels.matmul.work import MatmulWork
+from gpufsa.workloads.kernels.matmul.work import MatmulWork, Rearranged
 from gpufsa.workloads.kernels.space import Space
 
 # The narrowest tile.
@@ -37,11 +36,11 @@ def _groups_to_merge(work: MatmulWork) -> int:
     return max((n for n in range(1, COLUMNS // hint(work.columns) + 1) if groups % n == 0), default=1)
 
 
-class MergedGroups(MatmulWork):
+class MergedGroups(Rearranged):
     """The same work, with `count` of its batches in each one."""
 
     def __init__(self, work: MatmulWork, count: int) -> None:
-        self._original, old = work, work.matmul
+        old = work.matmul
         (*batch, group), (filter_,), (*taps, channel) = old.batch, old.n, old.k
         outer = [Var(hint(group.extent) // count)] * (hint(group.extent) > count)
         first = Index.of(outer[0]) * count if outer else 0
@@ -52,16 +51,7 @@ class MergedGroups(MatmulWork):
         a = substitute(old.a, {group: first + read, channel: place})
         b = expr.where(expr.all_of(own >= read, own <= read), by_column(old.b), 0)
         matmul = Matmul([*batch, *outer], old.m, [n], [*taps, k], a, b, by_column(old.total))
-        index, body = tuple(map(by_column, work.group.index)), by_column(work.group.body)
-        super().__init__(replace(work.group, index=index, body=body, matmul=matmul), work.context)
-
-    @property
-    def name(self) -> str:
-        return self._original.name
-
-    @property
-    def flops(self) -> Size:
-        return self._original.flops
+        super().__init__(work, matmul, by_column)
 
 
 def merged(work: MatmulWork) -> MatmulWork | None:

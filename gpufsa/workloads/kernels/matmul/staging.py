@@ -88,10 +88,6 @@ def narrowed(value: Expr, dtype: DataType, block: Block) -> str:
 Chunk = Copy | Callable[[Block], str]
 
 
-def chunk_of(value: Expr, storage: Storage, dtype: DataType) -> Chunk:
-    return copy_of(value, storage, dtype) or partial(narrowed, value, dtype)
-
-
 def has_few_steps(work: MatmulWork) -> bool:
     """Whether the depth is as short as that of a network's first convolution."""
     return isinstance(work.depth, int) and work.depth <= 256
@@ -188,7 +184,7 @@ class StagedMatmul(MatmulKernel):
     def chunk(self, name: str, i: Size) -> Chunk:
         """The chunk from `first` on, of row or column i of an operand."""
         value = getattr(self.work, name)(self.batch, i, self.first + lane(self.width))
-        return chunk_of(value, self.work.storage, self.dtype)
+        return copy_of(value, self.work.storage, self.dtype) or partial(narrowed, value, self.dtype)
 
     def correction(self, name: str) -> str:
         """Float32 that is copied has yet to be rounded to tf32."""

@@ -10,30 +10,21 @@ from gpufsa.core.rewrite import Rewriter
 from gpufsa.core.sizes import Index, Size, Var, hint, round_up
 from gpufsa.workloads.kernels.family import Family, Kernel, Store
 from gpufsa.workloads.kernels.matmul import matmul_cpu
-from gpufsa.workloads.kernels.matmul.work import MatmulWork
+from gpufsa.workloads.kernels.matmul.work import MatmulWork, Rearranged
 from gpufsa.workloads.kernels.space import Space
 
 
-class Transposed(MatmulWork):
+class Transposed(Rearranged):
     """The same work, with pixels for columns. Each line of them is padded to whole vectors."""
 
     def __init__(self, work: MatmulWork) -> None:
-        self._original, old, group = work, work.matmul, work.group
+        old = work.matmul
         *lines, x = old.m
         padded = Var(round_up(x.extent, work.target.vector_width))
         along, self._inside = Rewriter({x: Index.of(padded)}), expr.as_expr(Index.of(padded) < x.extent)
         pixels = expr.select(self._inside, along(old.a), 0)
         matmul = replace(old, m=old.n, n=[*lines, padded], a=old.b, b=pixels, total=along(old.total))
-        index, body = tuple(map(along, group.index)), along(group.body)
-        super().__init__(replace(group, index=index, body=body, matmul=matmul), work.context)
-
-    @property
-    def name(self) -> str:
-        return self._original.name
-
-    @property
-    def flops(self) -> Size:
-        return self._original.flops
+        super().__init__(work, matmul, along)
 
     def store(self, batch: Size, m: Size, n: Size) -> Store:
         store = super().store(batch, m, n)

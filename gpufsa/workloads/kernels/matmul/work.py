@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +14,12 @@ from gpufsa.core import expr
 from gpufsa.core.division import rejoin
 from gpufsa.core.evaluate import evaluate
 from gpufsa.core.expr import Expr
-from gpufsa.core.rewrite import loads, substitute, walk
+from gpufsa.core.rewrite import Rewriter, loads, substitute, walk
 from gpufsa.core.sizes import Index, Size, ceil_div, hint, round_up, terms_of
 from gpufsa.core.tensor import Constant, Tensor
 from gpufsa.core.types import DataType
 from gpufsa.workloads.fusion.folding import fingerprint, is_packable, tabulate, tabulate_constants
-from gpufsa.workloads.fusion.groups import Group
+from gpufsa.workloads.fusion.groups import Group, Matmul
 from gpufsa.workloads.kernels.codegen.lanes import holds_throughout
 from gpufsa.workloads.kernels.family import Context, Kernel, Store, Work, var
 
@@ -153,6 +154,23 @@ class MatmulWork(Work):
 
 def has_fast_local(work: MatmulWork) -> bool:
     return work.profile.tiling is not None and work.profile.tiling.fast_local
+
+
+class Rearranged(MatmulWork):
+    """Some work as another matmul with the same results. Reports still describe the original."""
+
+    def __init__(self, original: MatmulWork, matmul: Matmul, to_new_axes: Rewriter) -> None:
+        self._original, group = original, original.group
+        index, body = tuple(map(to_new_axes, group.index)), to_new_axes(group.body)
+        super().__init__(replace(group, index=index, body=body, matmul=matmul), original.context)
+
+    @property
+    def name(self) -> str:
+        return self._original.name
+
+    @property
+    def flops(self) -> Size:
+        return self._original.flops
 
 
 class MatmulKernel(Kernel):

@@ -100,7 +100,7 @@ for (int turn = 0; turn < (STEPS + SLICES - 1) / SLICES; ++turn) {
   {% endif %}
 }
 
-{% set near, apart = kernel.slices_in_a_warp, 1 if kernel.by_column else schedule.columns // 4 %}
+{% set near, apart = kernel.slices_in_a_warp, kernel.apart %}
 {% for name in kernel.names %}
 {% if near > 1 %}
 #pragma unroll

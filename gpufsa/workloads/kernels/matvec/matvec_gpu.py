@@ -117,9 +117,13 @@ class MatvecGpu(MatvecKernel):
         return bool(self.work.target.ptx) and self.threads % WARP == 0
 
     @property
+    def apart(self) -> int:
+        """How far apart the work-items are that have neighbouring slices of the same columns."""
+        return 1 if self.by_column else self.schedule.columns // 4
+
+    @property
     def slices_in_a_warp(self) -> int:
-        apart = 1 if self.by_column else self.schedule.columns // 4
-        return min(max(WARP // apart, 1), self.slices) if self.exchanges else 1
+        return min(max(WARP // self.apart, 1), self.slices) if self.exchanges else 1
 
     @property
     def local_arrays(self) -> list[LocalArray]:
