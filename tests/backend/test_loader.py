@@ -13,7 +13,7 @@ import pytest
 from onnx import helper
 
 import gpufsa
-from gpufsa.backend.onnx import structure
+from gpufsa.backend.onnx import inline_weights, structure
 from gpufsa.backend.onnx.loader import load
 from tests.harness import Model, assert_close, floats
 
@@ -187,6 +187,39 @@ def test_wrong_lengths(tmp_path):
     refused(proto, "'c0'.*but it has 20,000")
     proto.graph.initializer[0].dims[0] = -1
     refused(proto, r"'c0': its shape is \[-1\]")
+
+
+def large(*arrays):
+    model = Model()
+    model.input(floats(1))
+    for array in arrays:
+        model.output(model.add("Cast", array, to=onnx.TensorProto.FLOAT))
+    return model
+
+
+def test_large_weights_in_the_models_own_file_keep_their_types_and_order():
+    steps = np.arange(150_001) % 7
+    arrays = [(steps - 3).astype(t) for t in (np.float64, np.int8, ml_dtypes.int4, ml_dtypes.bfloat16)]
+    model = large(arrays[0], np.float32([1, 2]), *arrays[1:], steps > 2)
+    proto = model.proto()
+    # Fields that a later ONNX may add, one of each encoding.
+    unknown = b"\xf8\x07\x81\x01" + b"\xf9\x07" + bytes(8) + b"\xfa\x07\x01!" + b"\xfd\x07" + bytes(4)
+    for message in (proto, proto.graph, proto.graph.initializer[0]):
+        message.MergeFromString(unknown)
+    parsed, set_aside = inline_weights.parse(memoryview(proto.SerializeToString()))
+    assert len(set_aside) == 5
+    for tensor in parsed.graph.initializer:
+        tensor.raw_data = bytes(set_aside.get(tensor.name, tensor.raw_data))
+    assert parsed == proto
+    results = gpufsa.InferenceSession(proto.SerializeToString()).run(None, model.feeds)
+    assert_close(results, [*map(np.float32, [steps - 3, [1, 2], *[steps - 3] * 3, steps > 2])])
+
+
+def test_large_weights_in_the_models_own_file_are_checked():
+    proto = large(floats(50_000)).proto()
+    refused(proto.SerializeToString()[:-30_000], "cut short")
+    proto.graph.initializer[0].dims[0] = 50_001
+    refused(proto.SerializeToString(), "'c0'.*200,004 bytes, but it has 200,000")
 
 
 def test_data_outside_the_models_folder(tmp_path):

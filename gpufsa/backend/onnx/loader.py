@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common as passes
 
 from gpufsa.backend.metadata import NO_VERSION, ModelMetadata
-from gpufsa.backend.onnx import other_formats, sparse, structure, weights
+from gpufsa.backend.onnx import inline_weights, other_formats, sparse, structure, weights
 from gpufsa.backend.onnx.files import MAX_FILE_BYTES, ModelFiles, ModelSource
 from gpufsa.backend.onnx.map_types import declare_text, without_maps
 from gpufsa.backend.ort.options import apply_session_options
@@ -57,7 +57,7 @@ def load(source: ModelSource | ModelFiles, session_options: Any = None) -> Model
     files = source if isinstance(source, ModelFiles) else ModelFiles(source)
     name = files.name
     try:
-        proto = _proto(files)
+        proto, set_aside = _proto(files)
     except ModelError:
         file = files.path or (files.main and files.main.obj)
         if isinstance(file, Path | bytes) and (advice := other_formats.advice(file)):
@@ -66,7 +66,7 @@ def load(source: ModelSource | ModelFiles, session_options: Any = None) -> Model
     if session_options is not None:
         apply_session_options(session_options, proto, has_path=files.path is not None)
     try:
-        return replace(_convert(proto, files), session_options=session_options)
+        return replace(_convert(proto, files, set_aside), session_options=session_options)
     except (Error, MemoryError):
         raise
     except Exception as error:  # onnx-ir reports malformed models with errors of many kinds.
@@ -76,13 +76,15 @@ def load(source: ModelSource | ModelFiles, session_options: Any = None) -> Model
         raise ModelError(f"{name} is malformed: {str(cause)[:300]}") from error
 
 
-def _proto(files: ModelFiles) -> onnx.ModelProto:
-    proto, name = files.proto if files.main is None else _parse(files.main, files.name), files.name
+def _proto(files: ModelFiles) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    """The model, and the weights that parsing has set aside."""
+    name = files.name
+    proto, set_aside = (files.proto, {}) if files.main is None else _parse(files.main, name)
     if not proto.HasField("graph"):
         raise ModelError(f"{name} is not an ONNX model: it has no graph.")
     if not proto.opset_import and proto.ir_version >= 3:
         raise ModelError(f"{name} imports no opset: it may be cut short.")
-    return proto
+    return proto, set_aside
 
 
 def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
@@ -97,7 +99,7 @@ def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
     )
 
 
-def _convert(proto: onnx.ModelProto, files: ModelFiles) -> Model:
+def _convert(proto: onnx.ModelProto, files: ModelFiles, set_aside: dict[str, Any]) -> Model:
     structure.check(proto)
     proto, maps = without_maps(sparse.densified(proto))
     model = ir.serde.deserialize_model(proto)
@@ -105,7 +107,7 @@ def _convert(proto: onnx.ModelProto, files: ModelFiles) -> Model:
         structure.sort(graph_or_body)
     if model.functions:
         passes.InlinePass()(model)
-    weights.attach(model, files)
+    weights.attach(model, files, set_aside)
     converter = Converter(model.opset_imports)
     graph = converter.graph(model.graph)
     for value in converter.values.values():
@@ -117,13 +119,13 @@ def _convert(proto: onnx.ModelProto, files: ModelFiles) -> Model:
     return Model(graph, model, converter, _metadata(proto))
 
 
-def _parse(data: memoryview, name: str) -> onnx.ModelProto:
+def _parse(data: memoryview, name: str) -> tuple[onnx.ModelProto, dict[str, Any]]:
     if not data:
         raise ModelError(f"{name} is empty.")
     if len(data) > MAX_FILE_BYTES:
         raise ModelError(f"{name} is not an ONNX model: those keep weights over 2 GB in external files.")
     try:
-        return onnx.ModelProto.FromString(data)
+        return inline_weights.parse(data)
     except DecodeError as error:
         raise ModelError(f"{name} is not an ONNX model, or is cut short: {error}.") from error
     finally:
