@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from gpufsa.backend.cache import keys
@@ -74,6 +75,9 @@ class Source:
         loaded = self.loaded()
         with self.phases("load"), collector_paused():
             from gpufsa.backend.prepared import interface_of
+
+            # A new model will be planned, and the device is probably still opening.
+            importlib.import_module("gpufsa.backend.stages.planner")
 
         return Outline(interface_of(loaded).inputs, tuple(self._files.data))
 

@@ -38,7 +38,8 @@ def signal_handlers_kept() -> Iterator[None]:
     if os.name != "posix":
         yield
         return
-    sigaction = ctypes.CDLL(None).sigaction
+    # These calls keep Python's lock, or each would have to win it back from a thread that is importing.
+    sigaction = ctypes.PyDLL(None).sigaction
     saved = []
     for number in signal.valid_signals():
         action = _Action()
