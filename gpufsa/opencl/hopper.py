@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpufsa.core.errors import BuildError
+from gpufsa.opencl.processes import has_python
 
 LIBRARY = "libnvidia-nvvm.so.4"
 PROBE = """
@@ -30,8 +31,7 @@ def ptx(source: str, options: Sequence[str], library: str = LIBRARY) -> bytes:
 
     The compiler has a process of its own: in this one, it crashes if the driver is building too.
     """
-    # In a frozen application, and in some that embed Python, `sys.executable` is the application.
-    if not Path(sys.executable or "").name.startswith("python"):
+    if not has_python():
         raise BuildError("NVIDIA's compiler cannot be started, since there is no Python to run it in.")
     language = next(option.removeprefix("-cl-std=") for option in options if option.startswith("-cl-std="))
     flags = [*options, f"-cl-nv-cstd={language}", "-nv-m64", "-cl-nv-arch sm_90a"]

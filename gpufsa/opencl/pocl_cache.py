@@ -45,6 +45,11 @@ def settings() -> dict[str, str]:
     return {"POCL_CACHE_DIR": str(folder())} if os.name == "posix" and folder() != _own_choice() else {}
 
 
+def is_shared(device: Any) -> bool:
+    """Whether this process finds what another compiles for a device."""
+    return device.platform.name == PLATFORM and os.environ.get("POCL_KERNEL_CACHE", "1").startswith("1")
+
+
 @functools.cache
 def check_folder() -> None:
     """Raise DeviceError if PoCL has nowhere to write."""

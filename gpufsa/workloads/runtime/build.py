@@ -8,7 +8,6 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import pyopencl as cl
 
 from gpufsa.core.errors import BuildError
@@ -16,13 +15,16 @@ from gpufsa.core.formulas import Numbers
 from gpufsa.core.threads import in_parallel
 from gpufsa.opencl.access import is_out_of_memory
 from gpufsa.opencl.device import Device
+from gpufsa.opencl.idle_launches import Assistants, IdleLaunch
 from gpufsa.opencl.queue import BoundKernel
 from gpufsa.workloads.runtime.program import Launch, Program
 
 # Less source than this is not worth a build of its own.
 MIN_BATCH_CHARACTERS = 20_000
+# The most that finish compiling a program together.
+MAX_PROCESSES = 4
 WITHOUT_CHAINS = "a chain of kernels", "They are launched one by one"
-_ZEROS = {"int": np.int32(0), "long": np.int64(0), "check": np.int32(0)}
+_NUMBERS = {"int": "int32", "long": "int64", "check": "int32"}
 
 
 class Rejected(BuildError):
@@ -54,20 +56,36 @@ class Spilled(Rejected):
 
 def build_ahead(program: Program, device: Device) -> None:
     """Have the driver do all the compiling that it can before there are buffers to launch with."""
-    built = _programs(program, device)
+    if device.target.profile.compiles_at_launch:
+        _build_and_launch_idle(program, device)
+    else:
+        _programs(program, device)
+
+
+def _build_and_launch_idle(program: Program, device: Device) -> None:
+    """Only chains can be launched with nothing to do. They are shared out, the longest first."""
     chains = {launch.name: at for at, launch in enumerate(program.launches) if len(launch.kernels) > 1}
-    if chains and device.target.profile.compiles_at_launch:
-        queue = cl.CommandQueue(device.context)
-        for name, position in chains.items():
-            with _blaming(program, position, "launch a kernel"):
-                _launch_idle(program, program.launches[position], cl.Kernel(built[name], name), queue)
+    sizes = {name: len(program.standalone(program.launches[at])) for name, at in chains.items()}
+    launches = [_idle(program, chains[name]) for name in sorted(sizes, key=lambda name: -sizes[name])]
+    processes = min(sum(size >= MIN_BATCH_CHARACTERS for size in sizes.values()), MAX_PROCESSES)
+    with contextlib.closing(Assistants(device, processes - 1)) as assistants:
+        built, queue = _programs(program, device), cl.CommandQueue(device.context)
+
+        def run(launch: IdleLaunch) -> None:
+            with _blaming(program, chains[launch.name], "launch a kernel"):
+                launch.run(built[launch.name], queue)
+
+        # A program that came as a binary has no source, and nothing left to compile.
+        assistants.share([(idle, built[idle.name]) for idle in launches if built[idle.name].source], run)
+    # This loads what the others have compiled.
+    for launch in launches:
+        run(launch)
 
 
-def _launch_idle(program: Program, chain: Launch, kernel: Any, queue: Any) -> None:
-    """A chain of threads whose arguments are all zero returns at once."""
-    for position, argument in enumerate(chain.arguments):
-        kernel.set_arg(position, _ZEROS.get(argument.kind))
-    cl.enqueue_nd_range_kernel(queue, kernel, (Numbers(program.formulas, {})[chain.grid[0]],), (1,)).wait()
+def _idle(program: Program, position: int) -> IdleLaunch:
+    chain = program.launches[position]
+    types = [_NUMBERS.get(argument.kind, "") for argument in chain.arguments]
+    return IdleLaunch(chain.name, types, Numbers(program.formulas, {})[chain.grid[0]])
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Chains for PoCL on a CPU. There, most other tests run as chains too."""
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -49,6 +50,22 @@ def test_a_chain_ends_at_its_limits_and_at_a_kernel_that_cannot_join(monkeypatch
     for op in [*["Softmax"] * 7, "CumSum", *["Softmax"] * 3]:
         x = model.add(op, x, *[np.int64(1)] * (op == "CumSum"))
     assert [len(launch.kernels) for launch in launches_of(model.check(fusion=False))] == [4, 3, 1, 3]
+
+
+@pytest.mark.parametrize(
+    ("widths", "lengths"),
+    [([16, 24, 32, 40, 48, 56, 64], [3, 3]), ([16, 24, 32, 40, 16, 24, 32], [6])],
+    ids=["all different", "repeating"],
+)
+def test_much_code_becomes_a_chain_for_each_core_unless_they_would_share_it(monkeypatch, widths, lengths):
+    monkeypatch.setattr(chains, "MIN_SHARE_CHARACTERS", 1000)
+    monkeypatch.setattr("gpufsa.workloads.runtime.build.MIN_BATCH_CHARACTERS", 1000)
+    model = Model()
+    x = model.input(floats(50, widths[0]))
+    for shape in itertools.pairwise(widths):
+        x = model.add("MatMul", x, floats(*shape) / 5)
+    session = model.check(device=cpu(compute_units=2))
+    assert [len(launch.kernels) for launch in launches_of(session)] == lengths
 
 
 def test_a_device_whose_threads_cannot_wait_gets_none():

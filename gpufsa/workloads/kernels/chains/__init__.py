@@ -20,6 +20,8 @@ from gpufsa.workloads.kernels.family import Context, Family
 
 # Compilers take more than linear time over a long function.
 MIN_KERNELS, MAX_KERNELS = 3, 256
+# Less code than this compiles too quickly to be worth another launch in every run.
+MIN_SHARE_CHARACTERS = 30_000
 KINDS: tuple[type[Chain], ...] = (ThreadChain, GroupChain)
 
 
@@ -28,12 +30,35 @@ def chained(families: Mapping[Source, Family], context: Context, slots: Slots) -
     for kind in () if CHAINS in context.target.avoided else KINDS:
         members = [source for source, family in families.items() if kind.kind in family.chains]
         if len(members) >= MIN_KERNELS and kind.pays(members, context.target):
-            runs = _runs(list(families), set(members), context.target.max_parameters, slots)
+            runs = (
+                run
+                for share in _shares(list(families), kind.compiled_at_once(context.target))
+                for run in _runs(share, set(members), context.target.max_parameters, slots)
+            )
             chains = (
                 [kind(run, context, slots).source()] if len(run) >= MIN_KERNELS else run for run in runs
             )
             return [source for sources in chains for source in sources]
     return list(families)
+
+
+def _shares(sources: Sequence[Source], count: int) -> Iterator[Sequence[Source]]:
+    """The kernels in order, in up to so many parts with about as much code each.
+
+    Equal kernels stay in one part, where they are compiled once.
+    """
+    sizes = {source.name: len(source.body) for source in sources}
+    last = {source.name: position for position, source in enumerate(sources)}
+    total = sum(sizes.values())
+    count = max(min(count, total // MIN_SHARE_CHARACTERS), 1)
+    start = end = code = parts = 0
+    for position, source in enumerate(sources):
+        if end < position > start and code + sizes[source.name] / 2 > total * (parts + 1) / count:
+            yield sources[start:position]
+            start, parts = position, parts + 1
+        code += sizes.pop(source.name, 0)
+        end = max(end, last[source.name])
+    yield sources[start:]
 
 
 def _runs(sources: Sequence[Source], members: set[Source], most: int, slots: Slots) -> Iterator[list[Source]]:

@@ -48,6 +48,11 @@ class Chain(Kernel):
         """Whether the device can run this kind of chain, and these kernels are faster in one."""
         raise NotImplementedError
 
+    @staticmethod
+    def compiled_at_once(target: Target) -> int:
+        """How many chains it pays to make of a plan with much code, for them to compile side by side."""
+        return 1
+
     def function(self, member: Source) -> str:
         """A member as a function named NAME_part."""
         raise NotImplementedError

@@ -12,6 +12,7 @@ from gpufsa.core.sizes import Size
 from gpufsa.core.target import Target
 from gpufsa.workloads.kernels.chains.chain import Chain
 from gpufsa.workloads.kernels.codegen.source import OUT_OF_LINE, Source, function_text
+from gpufsa.workloads.runtime.build import MAX_PROCESSES
 
 
 class ThreadChain(Chain):
@@ -21,6 +22,10 @@ class ThreadChain(Chain):
     @staticmethod
     def pays(members: Sequence[Source], target: Target) -> bool:
         return target.can_wait and target.profile.max_threads == 1
+
+    @staticmethod
+    def compiled_at_once(target: Target) -> int:
+        return min(target.compute_units, MAX_PROCESSES)
 
     @property
     def grid(self) -> tuple[Size, ...]:
