@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,13 @@ import pyopencl.array
 
 from gpufsa.backend.interface import Port
 from gpufsa.backend.ort.library import is_onnxruntime
-from gpufsa.backend.stages.values import RunValue, dtype_of, unboxed
+from gpufsa.backend.stages.values import RunValue, as_data_type, dtype_of, unboxed
 from gpufsa.core.errors import InputError
 from gpufsa.core.types import DataType, Dim, show_shape
 from gpufsa.opencl.queue import Queue, TensorHandle
+
+# Asking for the abstract class takes ten times as long.
+_MAPPINGS = dict, Mapping
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ def accept(
 
     The inputs at the `optional` positions may be left out.
     """
-    if not isinstance(given, Mapping):
+    if not isinstance(given, _MAPPINGS):
         raise InputError(f"The feeds must map input names to arrays, but are a {type(given).__name__}.")
     for name in given:
         if name not in inputs:
@@ -63,27 +67,38 @@ def accept(
 
 
 def _tensor(value: Port, data: Any, queue: Queue) -> RunValue:
+    if type(data) is not np.ndarray or not data.dtype.isnative:
+        data = _converted(value, data, queue)
+    _check(value, data.dtype, data.shape)
+    return data
+
+
+def _converted(value: Port, data: Any, queue: Queue) -> RunValue:
+    """A tensor on the device, or a plain array in the host's byte order."""
     if not isinstance(data, np.ndarray) and is_onnxruntime(data, "OrtValue"):
         from gpufsa.backend.ort.values import to_array
 
         data = to_array(data)
     if isinstance(data, pyopencl.array.Array):
-        data = queue.adopt(data)
-    elif isinstance(data, np.ndarray | np.generic):
-        data = np.asarray(data, data.dtype.newbyteorder("=") if not data.dtype.isnative else None)
-    else:
-        try:
-            data = np.asarray(data, value.dtype and value.dtype.numpy)
-        except (TypeError, ValueError, OverflowError) as error:
-            raise InputError(f"Input {value.name!r} is not an array of {value.dtype}: {error}.") from error
-    if value.dtype and dtype_of(data) is not value.dtype:
-        raise InputError(f"Input {value.name!r} is {dtype_of(data)}, but the model takes {value.dtype}.")
-    if value.shape is not None and "seq" not in value.container and not fits(data.shape, value.shape):
+        return queue.adopt(data)
+    if isinstance(data, np.ndarray | np.generic):
+        return np.asarray(data, data.dtype.newbyteorder("=") if not data.dtype.isnative else None)
+    try:
+        return np.asarray(data, value.dtype and value.dtype.numpy)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InputError(f"Input {value.name!r} is not an array of {value.dtype}: {error}.") from error
+
+
+@functools.lru_cache(1024)
+def _check(value: Port, dtype: Any, shape: tuple[int, ...]) -> None:
+    """Most runs feed what the last one did, so what has passed is remembered."""
+    if value.dtype and (given := as_data_type(dtype)) is not value.dtype:
+        raise InputError(f"Input {value.name!r} is {given}, but the model takes {value.dtype}.")
+    if value.shape is not None and "seq" not in value.container and not fits(shape, value.shape):
         raise InputError(
-            f"Input {value.name!r} has shape {show_shape(data.shape)},"
+            f"Input {value.name!r} has shape {show_shape(shape)},"
             f" but the model takes {show_shape(value.shape)}."
         )
-    return data
 
 
 def fits(shape: Sequence[int], declared: Sequence[Dim]) -> bool:
@@ -92,27 +107,30 @@ def fits(shape: Sequence[int], declared: Sequence[Dim]) -> bool:
 
 
 def deliver(
-    results: Sequence[RunValue], feeds: Sequence[RunValue], queue: Queue, on_device: bool
+    results: Sequence[RunValue], feeds: Iterable[RunValue], queue: Queue, on_device: bool
 ) -> list[Any]:
     """Results as arrays that share memory with no feed, constant or other result.
 
     Their copies may still be under way: read them only after the queue's `wait`.
     """
-    held = {id(item) for feed in feeds for item in (feed if isinstance(feed, list) else [feed])}
+    held = None
+    if on_device:
+        held = {id(item) for feed in feeds for item in (feed if isinstance(feed, list) else [feed])}
+    return [_own(result, queue, held) for result in results]
 
-    def own(result: RunValue) -> Any:
-        if isinstance(result, list):
-            return [own(item) for item in result]
-        if isinstance(result, TensorHandle):
-            if not on_device:
-                return queue.download_later(result)
-            shared = id(result) in held
-            held.add(id(result))
-            return queue.as_array(queue.copy(result) if shared else result)
-        if not isinstance(result, np.ndarray):
-            return result
-        if on_device and dtype_of(result) is not DataType.STRING:
-            return queue.as_array(queue.upload(result))
-        return unboxed(np.array(result, order="C"))
 
-    return [own(result) for result in results]
+def _own(result: RunValue, queue: Queue, held: set[int] | None) -> Any:
+    """`held` has the identities of the tensors that others hold, or is None if results go to the host."""
+    if isinstance(result, TensorHandle):
+        if held is None:
+            return queue.download_later(result)
+        shared = id(result) in held
+        held.add(id(result))
+        return queue.as_array(queue.copy(result) if shared else result)
+    if isinstance(result, list):
+        return [_own(item, queue, held) for item in result]
+    if not isinstance(result, np.ndarray):
+        return result
+    if held is not None and dtype_of(result) is not DataType.STRING:
+        return queue.as_array(queue.upload(result))
+    return unboxed(np.array(result, order="C"))

@@ -128,7 +128,8 @@ class InferenceSession(OnnxruntimeMethods):
         on_device: bool = False,
     ) -> list[Any]:
         """The named outputs, or all: NumPy arrays, or with `on_device` pyopencl arrays on `queue`."""
-        check_outputs(self._outputs, output_names or ())
+        if output_names:
+            check_outputs(self._outputs, output_names)
         with obeying(run_options):
             return self._factory.exclusively(self._run, output_names, input_feed, on_device)
 
@@ -138,7 +139,7 @@ class InferenceSession(OnnxruntimeMethods):
 
         def chosen(results: list[Any]) -> list[Any]:
             wanted = [results[self._outputs[name]] for name in names] if names else results
-            return deliver(wanted, list(feeds.values()), queue, on_device)
+            return deliver(wanted, feeds.values(), queue, on_device)
 
         outputs = self._runner.run(feeds, chosen, for_host=not on_device)
         if on_device:

@@ -66,6 +66,9 @@ class DataType(enum.Enum):
         self.is_integer = kind in "iu"
         self.is_quantised = kind == "q"
 
+    # Members are equal only to themselves, and Enum's own hash is a call into Python.
+    __hash__ = object.__hash__
+
     def __str__(self) -> str:
         if self.is_quantised:
             return self.name
@@ -115,6 +118,7 @@ class DataType(enum.Enum):
         return 1 if self is DataType.BOOL else self.lowest + (1 << self.bits) - 1
 
 
+_BYTE = np.dtype(np.uint8)
 _BY_CODE = {t.code: t for t in DataType if t.code > 0}
 _BY_NUMPY = {t.numpy: t for t in _BY_CODE.values()}
 
@@ -126,7 +130,7 @@ MAX_ELEMENTS = 2**31 - 2**20
 def bytes_of(array: Any) -> Any:
     """An array's bytes in row-major order, with no copy if it lies so."""
     # The buffer protocol does not know the types of ml_dtypes.
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return array.ravel().view(_BYTE)
 
 
 def show_shape(shape: Any) -> str:

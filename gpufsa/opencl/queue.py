@@ -63,7 +63,7 @@ class Queue:
     """
 
     def __init__(self, device: Device, profiling: bool = False) -> None:
-        self.device = device
+        self.device, self._context = device, device.context
         properties: Any = cl.command_queue_properties.PROFILING_ENABLE if profiling else 0
         self.cl = cl.CommandQueue(device.context, properties=properties)
         # PoCL otherwise allocates at first use, and crashes if that fails.
@@ -156,9 +156,10 @@ class Queue:
 
     def upload(self, array: Any) -> TensorHandle:
         dtype = DataType.from_numpy(array.dtype)
-        array = array.astype(dtype.numpy, copy=False)
+        if array.dtype is not dtype.numpy:
+            array = array.astype(dtype.numpy, copy=False)
         if 0 < array.nbytes <= self._unpooled_bytes:
-            buffer = cl.Buffer(self.device.context, _FILLED, hostbuf=bytes_of(array))
+            buffer = cl.Buffer(self._context, _FILLED, 0, bytes_of(array))
             return TensorHandle(buffer, array.shape, dtype)
         handle = self.empty(array.shape, dtype)
         self.write(handle.buffer, array, self._deferred)
@@ -166,8 +167,8 @@ class Queue:
 
     def borrow(self, array: Any) -> TensorHandle:
         """Like `upload`, but the array may be used in place. Leave it alone until `settle` has returned."""
-        alignment = self.device.target.profile.input_alignment
-        if self._in_place and array.nbytes >= MIN_IN_PLACE_BYTES and _is_shareable(array, alignment):
+        is_large = self._in_place and array.nbytes >= MIN_IN_PLACE_BYTES
+        if is_large and _is_shareable(array, self.device.target.profile.input_alignment):
             return self._lend(array, cl.mem_flags.READ_ONLY)
         return self.upload(array)
 

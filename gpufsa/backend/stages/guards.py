@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpufsa.backend.stages.values import RunValue, dtype_of
+from gpufsa.backend.stages.values import RunValue, as_data_type
 from gpufsa.backend.stages.variant import Pattern, Variant
 from gpufsa.core.formulas import TESTS, Bindings, Numbers
 
@@ -20,13 +20,13 @@ def pattern_of(value: RunValue) -> Pattern:
     """A value's own type and shape."""
     if value is None or isinstance(value, list):
         return Pattern("none" if value is None else "sequence")
-    return _tensor_pattern(dtype_of(value).code, value.shape)
+    return _tensor_pattern(value.dtype, value.shape)
 
 
 @functools.lru_cache(256)
-def _tensor_pattern(code: int, shape: tuple[int, ...]) -> Pattern:
+def _tensor_pattern(dtype: Any, shape: tuple[int, ...]) -> Pattern:
     """A decoder's caches are all alike, and finding a pattern again is quicker than making one."""
-    return Pattern("tensor", code, shape)
+    return Pattern("tensor", as_data_type(dtype).code, shape)
 
 
 def _match(sizes: Sequence[int | str], numbers: Sequence[Any], bindings: Bindings) -> bool:

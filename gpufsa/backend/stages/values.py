@@ -13,7 +13,11 @@ RunValue = Any
 
 
 def dtype_of(value: RunValue) -> DataType:
-    dtype = value.dtype
+    return as_data_type(value.dtype)
+
+
+def as_data_type(dtype: Any) -> DataType:
+    """The type of a tensor on the device, or of an array."""
     return dtype if isinstance(dtype, DataType) else DataType.from_numpy(dtype)
 
 
