@@ -59,7 +59,7 @@ class Routines:
     resident_weights: int
     # Insertion is linear while it keeps few items, so a top-k of up to so many takes larger tiles.
     few_kept: int = 128
-    sort_tile_for_few: int = 16384
+    sort_tile_for_few: int = 1 << 17
     # Below this length, a scan's second launch costs more than the walk that it shortens.
     short_scan: int = 128
     # A recurrence's units for each work-group, and the sequences that share each load of its weights.

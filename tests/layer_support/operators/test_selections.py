@@ -9,7 +9,7 @@ def test_top_k_of_any_length_with_ties(device):
     model = Model()
     model.add("TopK", model.input(floats(2, 9), ["rows", "length"]), model.input([3]), outputs=2)
     rng = np.random.default_rng(0)
-    sizes = [(50_257, 50), (20_000, 20_000), (129, 129), (257, 2), (2, 2)]
+    sizes = [(300_001, 50), (50_257, 50), (20_000, 20_000), (129, 129), (257, 2), (2, 2)]
     sizes += [(n, rng.integers(2, n)) for n in rng.integers(3, 3000, 12)]
     feeds = [{"x0": np.round(floats(3, n) * 20), "x1": np.array([k])} for n, k in sizes]
     session = model.check(*feeds, device=device)

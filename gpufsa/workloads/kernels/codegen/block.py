@@ -28,6 +28,7 @@ from gpufsa.workloads.kernels.codegen.lanes import (
     is_multiple,
     is_vector_index,
     lane_of,
+    row_of_gather,
     run_start,
     same_in_all_lanes,
     width_of,
@@ -274,11 +275,7 @@ class Block:
         if width == 1:
             return c_types.element(self.kernel.buffer(tensor), self.index(offset), dtype, self.kernel.helper)
         if run_start(offset) is None:
-            buffer, places = self.kernel.buffer(tensor), self._define(f"int{width}", self.index(offset), "i")
-            parts = (
-                c_types.element(buffer, f"{places}.s{i:x}", dtype, self.kernel.helper) for i in range(width)
-            )
-            return f"({c_types.register(dtype, width)})({', '.join(parts)})"
+            return self._gather(tensor, offset, width)
         buffer, at, aligned = self._place(tensor, offset, width, write=False)
         if self._is_streamed(tensor, width, aligned):
             words = f"{self.kernel.helper('streamed')}((global const uint4 *)({buffer} + ({at})))"
@@ -289,6 +286,15 @@ class Block:
             words = f"*(global const uint{c_types.lanes(width // 2)} *)({buffer} + ({at}))"
             return f"{self.kernel.helper('unpack_halves', width)}({words})"
         return c_types.load(f"{buffer} + ({at})", dtype, width, aligned, self.kernel.helper)
+
+    def _gather(self, tensor: Tensor, offset: Size, width: int) -> str:
+        """A vector, element by element. Gathers from several rows at the same columns share those."""
+        buffer, dtype = self.kernel.buffer(tensor), self.kernel.storage[tensor].dtype
+        if not same(row := row_of_gather(offset), 0):
+            buffer, offset = f"({buffer} + ({self.index(row)}))", offset - row
+        places = self._define(f"int{width}", self.index(offset), "i")
+        parts = (c_types.element(buffer, f"{places}.s{i:x}", dtype, self.kernel.helper) for i in range(width))
+        return f"({c_types.register(dtype, width)})({', '.join(parts)})"
 
     def _is_streamed(self, tensor: Tensor, width: int, aligned: bool) -> bool:
         writer = self.kernel

@@ -7,9 +7,9 @@ from typing import Any
 
 from gpufsa.core import expr
 from gpufsa.core.division import Call
-from gpufsa.core.expr import Expr
+from gpufsa.core.expr import Expr, Lifted
 from gpufsa.core.rewrite import substitute
-from gpufsa.core.sizes import Index, Size, Var, by_varying, non_negative, terms_of
+from gpufsa.core.sizes import Index, Size, Var, by_varying, non_negative, polynomial, terms_of
 
 
 class Lane(Var):
@@ -34,6 +34,13 @@ def run_start(offset: Size) -> Size | None:
     """Where the lanes start, if they are neighbours in memory."""
     start = offset - Index.of(lane_of(offset))
     return None if lane_of(start) else start
+
+
+def row_of_gather(offset: Size) -> Size:
+    """What the lanes' offsets have in common, if they differ by looked-up indices. Otherwise zero."""
+    own = polynomial(term for term in terms_of(offset) if lane_of(*term[0]))
+    is_looked_up = any(isinstance(atom, Lifted) for monomial, _ in terms_of(own) for atom in monomial)
+    return offset - own if is_looked_up else 0
 
 
 def is_multiple(offset: Size, width: int) -> bool:
