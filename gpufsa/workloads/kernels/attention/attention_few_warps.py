@@ -28,21 +28,26 @@ def _is_usable(work: AttentionWork) -> bool:
     return bool(work.target.ptx) and work.attention.has_few_rows and work.context.threads() >= WARP
 
 
+def _fits(work: AttentionWork, schedule: Schedule) -> bool:
+    return work.context.fits(schedule.threads, AttentionFewWarps(work, schedule).local_bytes)
+
+
 def schedules(work: AttentionWork) -> list[Schedule]:
     if not _is_usable(work):
         return []
-    queries, threads = min(few_queries.heads_sharing_keys(work) * hint(work.rows), 2), work.context.threads()
-    return [
-        Schedule(queries, 4 * threads // _lanes(work), threads, few_queries.splits_to_fill(work, queries))
-    ]
+    sharing, threads = few_queries.heads_sharing_keys(work) * hint(work.rows), work.context.threads()
+    counts = dict.fromkeys(min(sharing, most) for most in (work.profile.decoding.attention_queries, 2))
+    keys = 4 * threads // _lanes(work)
+    offered = (Schedule(n, keys, threads, few_queries.splits_to_fill(work, n)) for n in counts)
+    return [schedule for schedule in offered if _fits(work, schedule)]
 
 
 def space(work: AttentionWork) -> Space | None:
     def legal(s: Schedule) -> bool:
-        fits = work.context.fits(s.threads, AttentionFewWarps(work, s).local_bytes)
-        return fits and s.threads <= s.keys * _lanes(work) <= MAX_TURNS * s.threads
+        return _fits(work, s) and s.threads <= s.keys * _lanes(work) <= MAX_TURNS * s.threads
 
-    values = [(1, 2, 4), doublings(4, 1024), doublings(WARP, 512), doublings(1, 64)]
+    queries = range(1, work.profile.decoding.attention_queries + 1)
+    values = [queries, doublings(4, 1024), doublings(WARP, 512), doublings(1, 64)]
     return Space(Schedule, values, legal) if _is_usable(work) else None
 
 
