@@ -51,6 +51,9 @@ def bytes_():
         model.add("ConvInteger", image, raw(rng, b, 70, 48, 3, 3), raw(rng, a), raw(rng, b), pads=[1] * 4)
         left, right = model.input(raw(rng, a, 150, 208)), model.input(raw(rng, b, 40, 208))
         model.add("MatMulInteger", left, model.add("Transpose", right), model.input(raw(rng, a)), raw(rng, b))
+    model.add(
+        "MatMulInteger", model.input(raw(rng, np.uint8, 49, 2400)), raw(rng, np.int8, 2400, 70), np.uint8(9)
+    )
     return model
 
 
@@ -60,6 +63,9 @@ def attention():
         shapes = (2, 4, queries, size), (2, 2, keys, size), (2, 2, keys, size)
         parts = (stored(model, *shape, seed=seed) for seed, shape in enumerate(shapes))
         model.add("Attention", *parts, is_causal=int(queries == keys))
+    for heads, size in ((3, 128), (4, 96), (7, 256)):
+        shapes = (1, 2 * heads, 1, size), (1, 2, 300, size), (1, 2, 300, size)
+        model.add("Attention", *(stored(model, *shape, seed=seed) for seed, shape in enumerate(shapes)))
     return model
 
 
@@ -108,6 +114,17 @@ def test_groups_are_merged_only_where_precision_is_given_up():
         )
 
     assert [merged(precision) for precision in ("fp32", "tf32", "fp16")] == [0, 3, 3]
+
+
+def test_bytes_are_sliced_along_the_depth_unless_their_sums_are_needed():
+    kernels = [k for k in plan_for_hopper(bytes_()).kernels if k.template == "int8_mma"]
+    assert [k.schedule.slices > 1 for k in kernels] == [not (k.row_sums or k.column_sums) for k in kernels]
+    assert any(k.schedule.slices > 1 for k in kernels)
+
+
+def test_up_to_four_heads_read_their_keys_once_if_they_fit():
+    kernels = [k for k in plan_for_hopper(attention()).kernels if k.template == "attention_few_warps"]
+    assert {k.sharing: k.blocks for k in kernels} == {2: 1, 3: 1, 4: 1, 7: 4}
 
 
 def test_a_missing_compiler_library_is_a_refusal():

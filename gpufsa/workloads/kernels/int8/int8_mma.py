@@ -13,6 +13,7 @@ from gpufsa.workloads.kernels.int8.chunks import CHUNK, aligned_run, read_chunk
 from gpufsa.workloads.kernels.int8.work import Int8Operands, Int8Work
 from gpufsa.workloads.kernels.matmul import matmul_mma
 from gpufsa.workloads.kernels.matmul.staging import Chunk, Copy
+from gpufsa.workloads.kernels.space import Space
 
 
 class Int8Mma(matmul_mma.MatmulMma):
@@ -41,11 +42,20 @@ class Int8Mma(matmul_mma.MatmulMma):
         return "^= 0x80808080" if self.work.factors[name].shift else ""
 
 
-FAMILY = Family(
-    "int8_mma",
-    "int8",
-    partial(matmul_mma.schedules, dtype=DataType.S8),
-    single(Int8Mma),
-    chains=("groups",),
-    space=partial(matmul_mma.space, dtype=DataType.S8),
-)
+def _can_be_sliced(work: Int8Work) -> bool:
+    """The sums of the operands' bytes are not gathered from slices."""
+    if not work.target.has_tensor_cores:
+        return False
+    operands = Int8Operands(work, centred=False)
+    return not (operands.row_sums or operands.column_sums)
+
+
+def schedules(work: Int8Work) -> list[matmul_mma.Schedule]:
+    return matmul_mma.schedules(work, DataType.S8, _can_be_sliced(work))
+
+
+def space(work: Int8Work) -> Space | None:
+    return matmul_mma.space(work, DataType.S8, _can_be_sliced(work))
+
+
+FAMILY = Family("int8_mma", "int8", schedules, single(Int8Mma), chains=("groups",), space=space)

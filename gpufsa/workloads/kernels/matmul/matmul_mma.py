@@ -57,21 +57,20 @@ def _is_usable(work: MatmulWork, dtype: DataType | None) -> bool:
     return work.target.has_tensor_cores and (dtype or operand_type(work)) is not None
 
 
-def _is_legal(work: MatmulWork, s: Schedule, dtype: DataType | None) -> bool:
+def _is_legal(work: MatmulWork, s: Schedule, sliced: bool) -> bool:
     whole = s.warp_rows <= s.rows and s.warp_columns <= s.columns and 2 * s.slices <= s.chunks
     fits = (
         s.threads <= min(work.target.max_work_group, 256) and s.local_bytes <= work.target.static_local_bytes
     )
-    # The sums of the operands' bytes are not gathered from slices.
-    return whole and fits and (dtype is None or s.slices == 1)
+    return whole and fits and (sliced or s.slices == 1)
 
 
-def schedules(work: MatmulWork, dtype: DataType | None = None) -> list[Schedule]:
-    """`dtype` is that of operands that are no floats."""
+def schedules(work: MatmulWork, dtype: DataType | None = None, sliced: bool = True) -> list[Schedule]:
+    """`dtype` is that of operands that are no floats. Unless `sliced`, no schedule has several slices."""
     if work.profile.tensor_cores is None or not _is_usable(work, dtype):
         return []
     costs = work.profile.tensor_cores.matmul
-    legal = [s for tile in costs.tiles if _is_legal(work, s := Schedule(*tile), dtype)]
+    legal = [s for tile in costs.tiles if _is_legal(work, s := Schedule(*tile), sliced)]
 
     def rank(s: Schedule) -> tuple[bool, float]:
         """Slices pay only while compute units are idle."""
@@ -80,7 +79,7 @@ def schedules(work: MatmulWork, dtype: DataType | None = None) -> list[Schedule]
     return sorted(legal, key=rank)
 
 
-def space(work: MatmulWork, dtype: DataType | None = None) -> Space | None:
+def space(work: MatmulWork, dtype: DataType | None = None, sliced: bool = True) -> Space | None:
     if work.profile.tensor_cores is None or not _is_usable(work, dtype):
         return None
     costs = work.profile.tensor_cores.matmul
@@ -96,7 +95,7 @@ def space(work: MatmulWork, dtype: DataType | None = None) -> Space | None:
     return Space(
         Schedule,
         values,
-        lambda s: _is_legal(work, s, dtype),
+        lambda s: _is_legal(work, s, sliced),
         lambda s: counts(work, s, dtype).microseconds(costs),
     )
 
