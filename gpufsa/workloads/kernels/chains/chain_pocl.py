@@ -7,6 +7,7 @@ system, and one that has waited long offers its core to the others.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gpufsa.core.sizes import Size
 from gpufsa.core.target import Target
@@ -38,6 +39,16 @@ class ThreadChain(Chain):
             "CORES": target.compute_units,
             "MOST_PARTS": target.profile.parts_per_thread * target.compute_units,
         }
+
+    def source(self) -> Source:
+        """The steps are long and only make calls, so they are a function that LLVM need not optimise."""
+        chain = super().source()
+        name, parameters = f"{chain.name}_steps", chain.parameters.values()
+        steps = (
+            f"{OUT_OF_LINE} __attribute__((optnone))\nvoid {name}{function_text(parameters, [chain.body])}"
+        )
+        call = f"{name}({', '.join(parameter.name for parameter in parameters)});"
+        return replace(chain, body=call, helpers={**chain.helpers, name: steps})
 
     def function(self, member: Source) -> str:
         """It does a range of the member's work-groups."""

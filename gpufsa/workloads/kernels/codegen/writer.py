@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 from collections import Counter
@@ -42,6 +43,23 @@ _templates = jinja2.Environment(
 _templates.globals.update(lanes=c_types.lanes, ctype=c_types.register)
 # The methods of the writer that templates call.
 _HOOKS = ("assign", "buffer", "element", "helper", "shared_function", "store", "vector_at")
+
+
+def _add_helper(helpers: dict[str, str], macro: str, *arguments: Any) -> str:
+    name, needed = _helper(macro, *arguments)
+    helpers.update(needed)
+    return name
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _helper(macro: str, *arguments: Any) -> tuple[str, dict[str, str]]:
+    """A helper's name, and its text after that of the helpers which it calls."""
+    name, needed = "_".join(["fsa", macro, *map(str, arguments)]).lower(), dict[str, str]()
+    module = _templates.get_template("helpers.cl").make_module(
+        {"helper": functools.partial(_add_helper, needed)}
+    )
+    needed[name] = indented(getattr(module, macro)(name, *arguments))
+    return name, needed
 
 
 class KernelWriter:
@@ -103,11 +121,7 @@ class KernelWriter:
 
     def helper(self, macro: str, *arguments: Any) -> str:
         """The name of a function that a macro in helpers.cl defines."""
-        name = "_".join(["fsa", macro, *map(str, arguments)]).lower()
-        if name not in self._helpers:
-            module = _templates.get_template("helpers.cl").make_module({"helper": self.helper})
-            self._helpers[name] = indented(getattr(module, macro)(name, *arguments))
-        return name
+        return _add_helper(self._helpers, macro, *arguments)
 
     def shared_function(self, parameters: Iterable[str], body: str) -> str:
         """The name of a procedure that is compiled once, however many kernels call it."""
