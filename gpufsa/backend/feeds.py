@@ -15,7 +15,8 @@ from gpufsa.backend.ort.library import is_onnxruntime
 from gpufsa.backend.stages.values import RunValue, as_data_type, dtype_of, unboxed
 from gpufsa.core.errors import InputError
 from gpufsa.core.types import DataType, Dim, show_shape
-from gpufsa.opencl.queue import Queue, TensorHandle
+from gpufsa.opencl.handles import TensorHandle
+from gpufsa.opencl.queue import Queue
 
 # Asking for the abstract class takes ten times as long.
 _MAPPINGS = dict, Mapping

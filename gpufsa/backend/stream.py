@@ -13,7 +13,7 @@ from gpufsa.backend.stages.stream_form import Growing, StreamForm
 from gpufsa.backend.stages.values import RunValue, dtype_of, on_host
 from gpufsa.backend.state import Pair, check_fits, find_pairs, initial
 from gpufsa.core.errors import InputError
-from gpufsa.opencl.queue import TensorHandle
+from gpufsa.opencl.handles import TensorHandle
 
 if TYPE_CHECKING:
     from gpufsa.backend.session import InferenceSession
@@ -46,7 +46,8 @@ class Stream:
         growing = (
             Growing(outputs[p.output], i, p.axis) for i, p in self._pairs.items() if p.axis is not None
         )
-        self._form = StreamForm(tuple(sorted(growing)), tuple(sorted({outputs[n] for n in last_position})))
+        last, kept = ({outputs[name] for name in names} for names in (last_position, self._by_output))
+        self._form = StreamForm(tuple(sorted(growing)), tuple(sorted(last)), tuple(sorted(kept)))
         self._is_merged = USE_CACHE in inputs
         self._state: dict[int, RunValue] = {}
 
@@ -94,7 +95,7 @@ class Stream:
             return deliver(wanted, held, queue, on_device), state
 
         try:
-            outputs, state = self._session._runner.run(feeds, chosen, self._form)
+            outputs, state = self._session._runner.run(feeds, chosen, self._form, for_host=not on_device)
         except InputError as error:
             if not (held := self._positions()):
                 raise

@@ -45,6 +45,8 @@ class Target:
     can_wait: bool = False
     # Whether the device works in the host's memory, so that it needs no copy of what lies there.
     shared_memory: bool = False
+    # Whether it is a CPU that uses the very memory under a buffer, so that no command need copy that.
+    coherent: bool = False
     # Whether it multiplies and adds vectors of halves, rounding to nearest and keeping subnormals.
     half_arithmetic: bool = False
     # Whether sub-groups can reduce, and the size that a kernel can require of them, if any.

@@ -31,6 +31,7 @@ from gpufsa.opencl import (
 )
 from gpufsa.opencl.access import claim_driver, failure
 from gpufsa.opencl.building import built
+from gpufsa.opencl.host_memory import BUFFER_ALIGNMENT, aligned
 from gpufsa.opencl.host_state import signal_handlers_kept
 
 MAX_CACHED_KERNELS = 4096
@@ -58,6 +59,16 @@ kernel void probe(global int *x) {
 _PTX_PROBE = """
 kernel void yes(global uint *x) { uint i; asm volatile("mov.u32 %0, %%laneid;" : "=r"(i)); *x = i; }
 """
+
+
+def _writes_in_place(queue: Any, probe: Any) -> bool:
+    """Whether the probe's result shows in the memory under its buffer, as little aligned as outputs are."""
+    words = aligned(2 * BUFFER_ALIGNMENT, 2 * BUFFER_ALIGNMENT)[BUFFER_ALIGNMENT:].view(np.int32)[:5]
+    words[:] = 4
+    buffer = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=words)
+    probe.set_arg(0, buffer)
+    cl.enqueue_nd_range_kernel(queue, probe, (1,), (1,)).wait()
+    return bool(words[0] == 1)
 
 
 def kind_of(device: Any) -> str:
@@ -138,10 +149,11 @@ class Device:
 
         This runs a small kernel, and raises DeviceError if the device cannot.
         """
-        stops_at_avx2, steps, sound_widening, vnni_lanes, scratch = self._probe()
+        stops_at_avx2, steps, sound_widening, vnni_lanes, scratch, coherent = self._probe()
         target = replace(
             self.target,
             sound_widening=bool(sound_widening),
+            coherent=bool(coherent),
             # The probe needs few registers, so a driver that charges it anything counts more than spills.
             reports_spills=self.target.reports_spills and not scratch,
             avoided=(*self.target.avoided, *driver_notes.read(self.cl)["avoided"]),
@@ -186,11 +198,12 @@ class Device:
             kernel.set_arg(0, buffer)
             cl.enqueue_nd_range_kernel(queue, kernel, (1,), (1,))
             cl.enqueue_copy(queue, words, buffer)
+            coherent = self.target.kind == kind_of(self.cl) == "cpu" and _writes_in_place(queue, kernel)
         except cl.Error as error:
             raise failure(name, error) from error
         if words[0] != 1:
             raise DeviceError(f"{name} gives a wrong answer for a test kernel.")
-        return [*map(int, words[1:]), self.scratch_bytes(kernel)]
+        return [*map(int, words[1:]), self.scratch_bytes(kernel), coherent]
 
     def _compiles(self, source: str) -> bool:
         try:

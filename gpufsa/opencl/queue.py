@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -18,7 +19,9 @@ import pyopencl.tools
 from gpufsa.core.errors import DeviceError, InputError
 from gpufsa.core.types import DataType, bytes_of
 from gpufsa.opencl.device import Device
-from gpufsa.opencl.host_memory import release_free_pages
+from gpufsa.opencl.handles import TensorHandle
+from gpufsa.opencl.host_buffers import HostBuffers
+from gpufsa.opencl.host_memory import aligned, release_free_pages
 
 MAX_IDLE_BYTES = 64 << 20
 # A buffer that is appended to grows by an eighth, and by at least so many bytes.
@@ -39,20 +42,6 @@ class Span(NamedTuple):
     what: str
     start: float
     end: float
-
-
-@dataclass(eq=False)
-class TensorHandle:
-    """A row-major tensor in device memory. `home` is any array that it lies on, until that is taken."""
-
-    buffer: Any
-    shape: tuple[int, ...]
-    dtype: DataType
-    home: Any = None
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Queue:
@@ -77,6 +66,10 @@ class Queue:
         self._in_place = device.target.shared_memory and device.target.profile.in_place_tensors
         # The buffers on the host's arrays that launches may be using. They hold those arrays.
         self._lent: list[Any] = []
+        self._coherent = self._in_place and device.probed.coherent
+        self._host_buffers = HostBuffers(self._context)
+        # The arrays to fill once the launches are done, each with the window to copy.
+        self._awaited: list[tuple[Any, Any]] = []
         self.spans: list[Span] | None = None
         self._blank = functools.lru_cache(256)(functools.partial(_blank_array, self.cl))
 
@@ -101,7 +94,7 @@ class Queue:
 
     def allocate(self, nbytes: int) -> Any:
         """A buffer to keep."""
-        return cl.Buffer(self.device.context, self._flags, self._checked(nbytes))
+        return cl.Buffer(self._context, self._flags, self._checked(nbytes))
 
     def constant(self, array: Any) -> Any:
         """A buffer to keep, which starts with an array's data."""
@@ -114,7 +107,7 @@ class Queue:
         if self.device.target.shared_memory and array.size and _is_shareable(array):
             self._checked(array.nbytes)
             flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
-            return cl.Buffer(self.device.context, flags, hostbuf=bytes_of(array))
+            return cl.Buffer(self._context, flags, hostbuf=bytes_of(array))
         return self.constant(array)
 
     def empty(self, shape: Sequence[int], dtype: DataType) -> TensorHandle:
@@ -127,9 +120,9 @@ class Queue:
         """A NumPy array that the device reads fastest: in place, or else from page-locked memory."""
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         if self._in_place:
-            return _page_aligned(nbytes).view(dtype).reshape(shape)
+            return aligned(nbytes, _PAGE).view(dtype).reshape(shape)
         flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR
-        buffer = cl.Buffer(self.device.context, flags, self._checked(nbytes))
+        buffer = cl.Buffer(self._context, flags, self._checked(nbytes))
         access: Any = cl.map_flags.READ | cl.map_flags.WRITE
         mapped = cl.enqueue_map_buffer(self.cl, buffer, access, 0, (buffer.size,), np.dtype("u1"))[0]
         return mapped[:nbytes].view(dtype).reshape(shape)
@@ -142,8 +135,15 @@ class Queue:
             self.copies.clear()
 
     def wait(self) -> None:
-        """Wait for the copies to and from the host, and for nothing that was enqueued after them."""
-        if self.copies:
+        """Wait for the copies to and from the host. If one is from a window, this settles the queue."""
+        if awaited := self._awaited:
+            if self.device.target.can_wait:
+                # One of the device's threads needs this core. If it is soon done, this one need not sleep.
+                os.sched_yield()
+            self.settle()
+            for array, window in awaited:
+                array[...] = window
+        elif self.copies:
             self.spend(WAITING, self.copies[-1].wait)
             self.copies.clear()
 
@@ -167,36 +167,45 @@ class Queue:
 
     def borrow(self, array: Any) -> TensorHandle:
         """Like `upload`, but the array may be used in place. Leave it alone until `settle` has returned."""
+        if self._coherent and 0 < array.nbytes < MIN_IN_PLACE_BYTES:
+            handle = self._host_buffers.take(array.shape, array.dtype)
+            handle.window[...] = array
+            return handle
         is_large = self._in_place and array.nbytes >= MIN_IN_PLACE_BYTES
         if is_large and _is_shareable(array, self.device.target.profile.input_alignment):
-            return self._lend(array, cl.mem_flags.READ_ONLY)
+            return replace(self._lend(array, cl.mem_flags.READ_ONLY), window=array)
         return self.upload(array)
 
     def empty_for_host(self, shape: Sequence[int], dtype: DataType) -> TensorHandle:
         """Like `empty`, for a tensor that is to be downloaded and then dropped. That may need no copy."""
-        if self._in_place and (nbytes := math.prod(shape) * dtype.itemsize) >= MIN_IN_PLACE_BYTES:
-            array = _page_aligned(self._checked(nbytes)).view(dtype.numpy).reshape(shape)
+        nbytes = math.prod(shape) * dtype.itemsize
+        if self._coherent and 0 < nbytes < MIN_IN_PLACE_BYTES:
+            return self._host_buffers.take(tuple(shape), dtype.numpy)
+        if self._in_place and nbytes >= MIN_IN_PLACE_BYTES:
+            array = aligned(self._checked(nbytes), _PAGE).view(dtype.numpy).reshape(shape)
             return replace(self._lend(array, cl.mem_flags.READ_WRITE), home=array)
         return self.empty(shape, dtype)
 
     def _lend(self, array: Any, access: Any) -> TensorHandle:
         self._checked(array.nbytes)
-        buffer = cl.Buffer(self.device.context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=bytes_of(array))
+        buffer = cl.Buffer(self._context, access | cl.mem_flags.USE_HOST_PTR, hostbuf=bytes_of(array))
         self._lent.append(buffer)
         return TensorHandle(buffer, array.shape, DataType.from_numpy(array.dtype))
 
     def settle(self) -> None:
         """Wait until the device uses none of the host's arrays. Ctrl-C cannot cut this short."""
+        self._awaited = []
         self.copies.clear()
-        if self._lent:
+        if self._lent or self._host_buffers.taken:
             self.finish()
             self._lent.clear()
+            self._host_buffers.recycle()
 
     def adopt(self, array: Any) -> TensorHandle:
         """A NumPy or pyopencl array as a tensor on this queue's device."""
         if not isinstance(array, pyopencl.array.Array):
             return self.upload(array)
-        if array.context != self.device.context:
+        if array.context != self._context:
             raise InputError("A pyopencl array is from another context: create it on the session's queue.")
         if not array.flags.c_contiguous:
             raise InputError("A pyopencl array is not contiguous in row-major order.")
@@ -236,7 +245,9 @@ class Queue:
             array, handle.home = handle.home, None
         if array is None:
             array = np.empty(handle.shape, handle.dtype.numpy)
-        if array.size:
+        if handle.window is not None:
+            self._awaited.append((array, handle.window))
+        elif array.size:
             self._transfer(bytes_of(array), handle.buffer, self._deferred)
         return array
 
@@ -282,17 +293,12 @@ class Queue:
         """Finish, and keep no buffer from now on. Tensors already handed out stay valid."""
         self.finish()
         self._pool.stop_holding()
+        self._host_buffers = HostBuffers(self._context)
 
 
 def _is_shareable(array: Any, alignment: int = _PAGE) -> bool:
     """Most drivers use host memory in place only if it starts a page."""
     return bool(array.flags.c_contiguous and array.flags.writeable and array.ctypes.data % alignment == 0)
-
-
-def _page_aligned(nbytes: int) -> Any:
-    memory = np.empty(nbytes + _PAGE, np.uint8)
-    start = -memory.ctypes.data % _PAGE
-    return memory[start : start + nbytes]
 
 
 def _blank_array(queue: Any, shape: tuple[int, ...], dtype: DataType) -> Any:

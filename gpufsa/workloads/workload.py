@@ -12,7 +12,7 @@ from gpufsa.core.errors import InputError
 from gpufsa.core.evaluate import evaluate
 from gpufsa.core.tensor import Tensor
 from gpufsa.core.types import show_shape
-from gpufsa.opencl.queue import TensorHandle
+from gpufsa.opencl.handles import TensorHandle
 from gpufsa.workloads.planning.emit import Emitted
 from gpufsa.workloads.planning.plan import computed_by_kernels
 from gpufsa.workloads.runtime.executable import Executable

@@ -8,7 +8,8 @@ import pyopencl as cl
 import pytest
 
 from gpufsa.opencl.discovery import open_device
-from gpufsa.opencl.queue import Queue, TensorHandle
+from gpufsa.opencl.handles import TensorHandle
+from gpufsa.opencl.queue import Queue
 
 # As a float this is NaN, and as an integer -1.
 POISON = 0xFF
@@ -55,6 +56,8 @@ def watch(monkeypatch, capfd):
 
     monkeypatch.setattr(Queue, "allocate", lambda queue, nbytes: watch.allocate(queue, nbytes))
     monkeypatch.setattr(Queue, "empty", empty)
+    monkeypatch.setattr(Queue, "empty_for_host", empty)
+    monkeypatch.setattr(Queue, "borrow", Queue.upload)
     yield watch
     if faults := watch.faults():
         pytest.fail("\n".join(faults), pytrace=False)

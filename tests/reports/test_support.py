@@ -156,8 +156,8 @@ def test_crossings_count_what_a_run_copies(monkeypatch):
 
     with pytest.warns(match="onnxruntime"):
         session = model.session(fallback=True)
-    copied, upload, download = [], Queue.upload, Queue.download
-    monkeypatch.setattr(Queue, "upload", lambda q, x: copied.append(("device", x.nbytes)) or upload(q, x))
+    copied, borrow, download = [], Queue.borrow, Queue.download
+    monkeypatch.setattr(Queue, "borrow", lambda q, x: copied.append(("device", x.nbytes)) or borrow(q, x))
     monkeypatch.setattr(
         Queue, "download", lambda q, x: copied.append(("onnxruntime", x.nbytes)) or download(q, x)
     )

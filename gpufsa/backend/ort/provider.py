@@ -19,7 +19,7 @@ from gpufsa.core.graph import Graph, Layer, Value
 from gpufsa.core.tensor import constant
 from gpufsa.layer_support.analysis import Analysis
 from gpufsa.layer_support.onnx_graphs import has_body
-from gpufsa.opencl.queue import TensorHandle
+from gpufsa.opencl.handles import TensorHandle
 from gpufsa.workloads.factory import WorkloadFactory
 from gpufsa.workloads.runtime.random_keys import RandomKeys
 
@@ -134,4 +134,6 @@ class Kernel:
                     write_at(address, on_host(queue, result))
 
         self._runner = self._runner or self._open(context)
-        self._runner.run(dict(zip(self._fed, self._tensors.inputs(context), strict=True)), deliver)
+        feeds = dict(zip(self._fed, self._tensors.inputs(context), strict=True))
+        # On a GPU, results would be written to new arrays only to be copied out of those.
+        self._runner.run(feeds, deliver, for_host=self._factory.target.coherent)

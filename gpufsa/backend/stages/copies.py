@@ -12,7 +12,8 @@ from gpufsa.backend.stages.values import RunValue, on_device
 from gpufsa.core.sizes import require
 from gpufsa.core.types import show_shape
 from gpufsa.layer_support.tools import axis_of, replaced
-from gpufsa.opencl.queue import Queue, TensorHandle
+from gpufsa.opencl.handles import TensorHandle
+from gpufsa.opencl.queue import Queue
 
 
 def _copy(

@@ -16,7 +16,7 @@ from gpufsa.backend.stages.values import RunValue, dtype_of, on_device, on_host
 from gpufsa.core.host import MAX_ELEMENTS
 from gpufsa.core.sizes import require
 from gpufsa.layer_support.tools import axis_of, per_value, replaced
-from gpufsa.opencl.queue import TensorHandle
+from gpufsa.opencl.handles import TensorHandle
 
 
 class _Body:

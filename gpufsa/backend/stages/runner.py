@@ -26,7 +26,8 @@ from gpufsa.core.graph import Graph
 from gpufsa.core.target import Target
 from gpufsa.core.termination import stop_if_terminated
 from gpufsa.core.threads import in_parallel
-from gpufsa.opencl.queue import Queue, TensorHandle
+from gpufsa.opencl.handles import TensorHandle
+from gpufsa.opencl.queue import Queue
 from gpufsa.workloads.factory import WorkloadFactory
 from gpufsa.workloads.runtime.build import Rejected, build_ahead
 from gpufsa.workloads.runtime.executable import Executable
@@ -41,10 +42,13 @@ MAX_VARIANTS = 32
 
 
 class _Run:
-    """The state of one pass through a graph. `varying` are the dynamic sizes of the graphs around it."""
+    """The state of one pass through a graph. `varying` are the dynamic sizes of the graphs around it.
 
-    def __init__(self, queue: Queue, varying: Collection[int], for_host: bool) -> None:
-        self._queue, self._varying, self._for_host = queue, varying, for_host
+    `kept` has the positions of the graph's outputs that stay on the device, or is None if all do.
+    """
+
+    def __init__(self, queue: Queue, varying: Collection[int], kept: Collection[int] | None) -> None:
+        self._queue, self._varying, self._kept = queue, varying, kept
         self.registers: list[RunValue] = []
         self.sizes: Bindings = {}
         self._on_host: dict[int, Any] = {}
@@ -61,7 +65,7 @@ class _Run:
 
     def _sent(self, register: int) -> TensorHandle:
         if register not in self._on_device:
-            send = self._queue.borrow if self._for_host else self._queue.upload
+            send = self._queue.upload if self._kept is None else self._queue.borrow
             self._on_device[register] = send(self.registers[register])
         return self._on_device[register]
 
@@ -71,9 +75,8 @@ class _Run:
             value if isinstance(value := self.registers[register], TensorHandle) else self._sent(register)
             for register in loaded.variant.inputs
         ]
-        self.registers += loaded.executable.run(
-            sizes, inputs, self._for_host and loaded.variant.results is not None
-        )
+        for_host = () if self._kept is None else loaded.for_host(self._kept, len(self.registers))
+        self.registers += loaded.executable.run(sizes, inputs, for_host)
         self.sizes = sizes
 
 
@@ -104,14 +107,15 @@ class Runner:
 
         The outputs are on the host or the device, and may share memory with the feeds. `deliver` gets
         them before the run waits for its checks, so that its copies need no wait of their own. `for_host`
-        says that it keeps nothing on the device, so that the host's memory may be used in place.
+        says that it keeps only a stream's state on the device, so that the host's memory may be used.
         """
         key = tuple(feeds), form
         if key not in self._first:
             self._first[key] = Stage(
                 functools.partial(_first_stage, self.graph, self._target, *key), *self._first_key(*key)
             )
-        return self._run(self._first[key], list(feeds.values()), (), deliver, for_host)
+        kept = None if not for_host else form.state if form else ()
+        return self._run(self._first[key], list(feeds.values()), (), deliver, kept)
 
     def _run(
         self,
@@ -119,9 +123,9 @@ class Runner:
         arriving: Sequence[RunValue],
         varying: Collection[int],
         deliver: Callable[..., Any] = list,
-        for_host: bool = False,
+        kept: Collection[int] | None = None,
     ) -> Any:
-        run = _Run(self.factory.queue, varying, for_host)
+        run = _Run(self.factory.queue, varying, kept)
         while True:
             stop_if_terminated()
             run.registers += arriving
@@ -162,7 +166,8 @@ class Runner:
                 sizes = guards.bind(loaded.variant, arrivals, run.on_host, run.sizes)
             if sizes is not None:
                 loaded.latest = (arrivals, run.sizes), sizes
-                stage.variants.insert(0, stage.variants.pop(position))
+                if position:
+                    stage.variants.insert(0, stage.variants.pop(position))
                 run.launch(loaded, sizes)
                 return loaded
         return None

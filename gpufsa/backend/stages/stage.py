@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -58,6 +58,18 @@ class LoadedVariant:
         self.key, self._entry = stage.key_of(variant), stage.entry
         # The latest arrivals and earlier symbols that it served, with all the symbols then.
         self.latest: tuple[Any, Bindings] | None = None
+        self._for_host: set[int] | None = None
+
+    def for_host(self, kept: Collection[int], first_register: int) -> set[int]:
+        """The program's outputs that no later stage or run reads, if the graph's `kept` outputs are state.
+
+        Both arguments are the same in all of a variant's runs.
+        """
+        if self._for_host is None:
+            results, outputs = self.variant.results, range(len(self.variant.program.outputs))
+            staying = {results[position].number - first_register for position in kept} if results else outputs
+            self._for_host = set(outputs).difference(staying)
+        return self._for_host
 
     @cached_property
     def following(self) -> Stage:

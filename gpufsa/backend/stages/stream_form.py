@@ -14,7 +14,11 @@ class Growing(NamedTuple):
 
 
 class StreamForm(NamedTuple):
-    """The outputs in `last_position` are cut down to the last position along their second axis."""
+    """The outputs in `last_position` are cut down to the last position along their second axis.
+
+    Those in `state` stay on the device.
+    """
 
     growing: tuple[Growing, ...] = ()
     last_position: tuple[int, ...] = ()
+    state: tuple[int, ...] = ()

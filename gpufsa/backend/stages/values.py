@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpufsa.core.types import DataType
-from gpufsa.opencl.queue import Queue, TensorHandle
+from gpufsa.opencl.handles import TensorHandle
+from gpufsa.opencl.queue import Queue
 
 RunValue = Any
 

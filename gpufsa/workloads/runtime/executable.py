@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,9 @@ import numpy as np
 from gpufsa.core.errors import DeviceError, InputError
 from gpufsa.core.formulas import Bindings, Numbers
 from gpufsa.core.types import MAX_ELEMENTS, DataType
+from gpufsa.opencl.handles import TensorHandle
 from gpufsa.opencl.images import ImageParameter
-from gpufsa.opencl.queue import BoundKernel, TensorHandle
+from gpufsa.opencl.queue import BoundKernel
 from gpufsa.workloads.runtime import late_chains
 from gpufsa.workloads.runtime.build import WITHOUT_CHAINS, Rejected, build_kernels
 from gpufsa.workloads.runtime.late_chains import LateChains
@@ -100,11 +101,11 @@ class Executable:
             parameter.image = None
 
     def run(
-        self, sizes: Bindings, inputs: Sequence[TensorHandle], for_host: bool = False
+        self, sizes: Bindings, inputs: Sequence[TensorHandle], for_host: Container[int] = ()
     ) -> list[TensorHandle]:
         """Enqueue the launches and return the outputs. Call `verify` before trusting them.
 
-        `for_host` says that they will be downloaded, and not kept on the device.
+        Those at the positions in `for_host` will be downloaded, and not kept on the device.
         """
         # A process that wants only one answer never builds late chains.
         if self._chains and self._read is None:
@@ -153,7 +154,7 @@ class Executable:
         sizes: Bindings,
         inputs: Sequence[TensorHandle],
         keys: Sequence[TensorHandle],
-        for_host: bool = False,
+        for_host: Container[int] = (),
     ) -> list[TensorHandle]:
         queue = self.workspace.queue
         if sizes != self._bound:
@@ -161,11 +162,13 @@ class Executable:
         if self.program.checks and not self._status_is_clear:
             self._status = self._zeros("status", 1)
         self._status_is_clear = False
-        outputs = []
-        for shape, dtype, extends in self._outputs:
+        inputs, outputs = list(inputs), []
+        for position, (shape, dtype, extends) in enumerate(self._outputs):
             if extends is None:
-                outputs.append((queue.empty_for_host if for_host else queue.empty)(shape, dtype))
+                outputs.append((queue.empty_for_host if position in for_host else queue.empty)(shape, dtype))
             else:
+                if inputs[extends].window is not None:  # What is on loan cannot become state.
+                    inputs[extends] = queue.copy(inputs[extends])
                 outputs.append(queue.extended(inputs[extends], shape))
         for kind, handles in (("input", inputs), ("output", outputs), ("random", keys)):
             for number, uses in self._uses[kind].items():

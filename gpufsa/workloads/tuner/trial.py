@@ -11,7 +11,7 @@ from gpufsa.core.rewrite import walk
 from gpufsa.core.sizes import Index, Symbol, hint
 from gpufsa.core.tensor import Tensor
 from gpufsa.core.types import DataType
-from gpufsa.opencl.queue import TensorHandle
+from gpufsa.opencl.handles import TensorHandle
 from gpufsa.workloads.kernels.family import Candidate, Work
 from gpufsa.workloads.planning.emit import emit
 from gpufsa.workloads.planning.memory import MemoryPlan
