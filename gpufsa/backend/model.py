@@ -33,6 +33,8 @@ class Source:
         self.name = str(self._files.path or "a model in memory")
         self._loaded: Model | None = None
         self._is_deferred = False
+        # The stamp and the digest of each data file.
+        self._hashed: dict[str, tuple[Any, str]] = {}
         with self.phases("cache"):
             self._digest = keys.main_digest(self._files) if cache and sess_options is None else None
             entry = Entry(cache, Target(), [self._digest, "outline"]) if cache and self._digest else None
@@ -47,15 +49,31 @@ class Source:
 
     def digests(self) -> list[str]:
         """Those of the model's files. There are none if the files alone do not decide what the model is."""
+        if not self._digest:
+            return []
         with self.phases("cache"):
-            return [self._digest, *keys.data_digests(self._files)] if self._digest else []
+            for location, data in sorted(self._files.data.items()):
+                self._hashed[location] = self._files.stamp(location), keys.data_digest(data)
+        return [self._digest, *(digest for _, digest in self._hashed.values())]
+
+    def check_data(self) -> None:
+        """Data files are mapped. If one has been written to, its weights must not pass for the old ones."""
+        for location, (stamp, digest) in self._hashed.items():
+            if (now := self._files.stamp(location)) != stamp:
+                if not keys.still_has(self._files.data[location], digest):
+                    raise ModelError(
+                        f"The data file {location!r} of {self._files.name} has been overwritten since this"
+                        " session was opened, and is needed now. Open a new session."
+                    )
+                self._hashed[location] = now, digest
 
     def loaded(self) -> Model:
         if self._loaded is None:
             with self.phases("load"), collector_paused():
                 from gpufsa.backend.onnx.loader import load
 
-                if self._is_deferred and keys.main_digest(self._files) != self._digest:
+                main = self._files.main
+                if self._is_deferred and main and not keys.still_has(main, self._digest):
                     raise ModelError(
                         f"{self._files.name} has been overwritten since this session was opened from the"
                         " cache, and is needed now. Open a new session."
@@ -90,7 +108,7 @@ class SessionModel:
         self._prepared: tuple[Graph, Interface] | None = None
         cache, digests = source.cache, source.digests()
         with source.phases("cache"):
-            self.entry = Entry(cache, target, digests) if cache and digests else None
+            self.entry = Entry(cache, target, digests, source.check_data) if cache and digests else None
             known = self.entry.interface() if self.entry else None
             # onnxruntime needs its layers, and the user is told of them at once.
             self.interface = known if known and not known.falls_back else self._prepare()[1]

@@ -11,7 +11,7 @@ import stat
 from collections.abc import Iterator
 from contextvars import ContextVar
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 import platformdirs
 
@@ -45,6 +45,11 @@ def contents(path: Path, access: int = mmap.ACCESS_READ, mapped_from: int = 1 <<
                 if error.errno != errno.ENODEV:  # The file system cannot map, as with some FUSE mounts.
                     raise
         return memoryview(file.read())
+
+
+def is_cut_short(data: memoryview) -> bool:
+    """Whether the file that `contents` mapped has shrunk since. Reading past its end would be a crash."""
+    return not isinstance(data.obj, bytes) and cast(mmap.mmap, data.obj).size() < len(data)
 
 
 def release_pages(data: memoryview, start: int = 0, length: int | None = None) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,10 +36,15 @@ class Outline(NamedTuple):
 
 
 class Entry:
-    """A variant's file is named STAGE.VARIANT.variant, after the keys of both."""
+    """A variant's file is named STAGE.VARIANT.variant, after the keys of both.
 
-    def __init__(self, cache: Cache, target: Target, digests: Iterable[str]) -> None:
-        self._cache, self._device = cache, target.name
+    Call `check` before planning a variant. It raises an error if the digests no longer hold.
+    """
+
+    def __init__(
+        self, cache: Cache, target: Target, digests: Iterable[str], check: Callable[[], None] = lambda: None
+    ) -> None:
+        self._cache, self._device, self.check = cache, target.name, check
         self.folder = cache.folder / keys.entry_key(target, digests)
         self._packs = Packs(cache, self.folder, target.shared_memory)
         self.read_weights = self._packs.read

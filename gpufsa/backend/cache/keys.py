@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from gpufsa.backend.onnx.files import ModelFiles
-from gpufsa.core.files import release_pages
+from gpufsa.core.files import is_cut_short, release_pages
 from gpufsa.core.graph import Graph, Value
 from gpufsa.core.target import Target
 from gpufsa.core.tensor import Constant
@@ -61,8 +61,9 @@ def main_digest(files: ModelFiles) -> str | None:
         return None
 
 
-def data_digests(files: ModelFiles) -> list[str]:
-    return [data_digest(files.data[location]) for location in sorted(files.data)]
+def still_has(data: memoryview, digest: str | None) -> bool:
+    """Whether a file's bytes have a digest that was taken earlier."""
+    return not is_cut_short(data) and data_digest(data) == digest
 
 
 def graph_digest(graph: Graph) -> str:

@@ -31,6 +31,7 @@ class ModelFiles:
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
         self.name = "The model" if self.path is None else repr(str(self.path))
         self.data: dict[str, memoryview] = {}
+        self._data_paths: dict[str, Path] = {}
         self.main: memoryview | None = None
         self.proto: Any = None
         if self.path is not None:
@@ -63,8 +64,16 @@ class ModelFiles:
                 raise ModelError(f"its data file {location!r} cannot be read: {error.strerror}") from error
             if _is_lfs_pointer(data):
                 raise ModelError(f"its data file {location!r} {_LFS_ADVICE}")
-            self.data[location] = data
+            self.data[location], self._data_paths[location] = data, path
         return self.data[location]
+
+    def stamp(self, location: str) -> tuple[int, int] | None:
+        """What differs after any write to a data file, and after some harmless changes too."""
+        try:
+            status = self._data_paths[location].stat()
+        except OSError:
+            return None
+        return status.st_ctime_ns, status.st_mtime_ns
 
     def _resolve(self, location: str) -> Path:
         if self.path is None:

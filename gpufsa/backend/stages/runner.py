@@ -212,6 +212,8 @@ class Runner:
                 in_parallel([functools.partial(build_ahead, variant.program, self.factory.device), pack])
             return self._launch_first(stage, variant, read, lambda: lowered, run, sizes)
 
+        if stage.entry:
+            stage.entry.check()
         with phases("plan"):
             from gpufsa.backend.stages.planner import LoweredStage
 

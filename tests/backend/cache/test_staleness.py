@@ -145,15 +145,39 @@ def test_the_cache_can_be_turned_off(dense, path, folder, monkeypatch):
         gpufsa.InferenceSession(path)
 
 
-def test_a_model_overwritten_in_place_under_a_warm_session_is_an_error(tmp_path):
-    model, path = Model(), tmp_path / "large.onnx"
+def large():
+    model = Model()
     model.add("Add", model.input(floats(2, 300_000), ["rows", 300_000]), floats(300_000))
-    onnx.save(model.proto(), path)
-    hits(path, model)
-    session = gpufsa.InferenceSession(path)
+    return model
+
+
+def overwrite(path, shorter):
     with path.open("r+b") as file:
         file.seek(5000)
         file.write(b"1234")
+        file.truncate(5004 if shorter else path.stat().st_size)
+
+
+@pytest.mark.parametrize("shorter", [False, True])
+def test_a_model_overwritten_in_place_under_a_warm_session_is_an_error(tmp_path, shorter):
+    model, path = large(), tmp_path / "large.onnx"
+    onnx.save(model.proto(), path)
+    hits(path, model)
+    session = gpufsa.InferenceSession(path)
+    overwrite(path, shorter)
     assert_close(session.run(None, model.feeds), model.expected())
     with pytest.raises(gpufsa.ModelError, match="overwritten"):
         session.run(None, {"x0": floats(0, 300_000)})
+
+
+@pytest.mark.parametrize("shorter", [False, True])
+def test_weights_overwritten_before_the_first_run_are_not_stored_as_the_old_ones(tmp_path, shorter):
+    model, path, data = large(), tmp_path / "large.onnx", tmp_path / "data"
+    onnx.save(model.proto(), path, save_as_external_data=True, location="data")
+    session, before = gpufsa.InferenceSession(path), data.read_bytes()
+    overwrite(data, shorter)
+    with pytest.raises(gpufsa.ModelError, match=r"'data' of .* has been overwritten"):
+        session.run(None, model.feeds)
+    data.write_bytes(before)
+    assert_close(session.run(None, model.feeds), model.expected())
+    assert hits(path, model)
