@@ -16,6 +16,11 @@ from gpufsa.core.tensor import SMALL, Constant, Tensor, constant
 from gpufsa.core.types import DataType
 
 
+def as_text(string: Any) -> str:
+    """One of a model's strings. Protobuf hands over bytes where it is not UTF-8."""
+    return string.decode(errors="backslashreplace") if isinstance(string, bytes) else string
+
+
 def constant_from(tensor: Any) -> Constant:
     """A constant that reads a large ONNX tensor only when its data is needed."""
     dtype = DataType.from_onnx(int(tensor.dtype))
@@ -81,7 +86,7 @@ class Converter:
 
     def _layer(self, node: ir.Node, position: int) -> Layer:
         domain = _domain(node.domain)
-        name = node.name or f"{node.op_type}_{position}"
+        name = as_text(node.name) or f"{node.op_type}_{position}"
         layer = Layer(node.op_type, name=name, domain=domain, parent=self._parent, source=node)
         if domain not in self._opsets:
             raise ModelError(f"{layer}: the model imports no opset for the domain {domain!r}.")
@@ -99,7 +104,7 @@ class Converter:
 
     def _define(self, source: ir.Value) -> Value | None:
         if source not in self.values:
-            value = self.values[source] = Value(source.name or "")
+            value = self.values[source] = Value(as_text(source.name or ""))
             declare(value, source)
             if source.const_value is not None:
                 value.constant = constant_from(source.const_value)

@@ -96,7 +96,11 @@ class Assistants:
 
 def _started(device: Device) -> Any:
     # PoCL compiles in one of its threads, which must not be tied to the core that ours is on.
-    own = {"PYTHONPATH": os.pathsep.join(sys.path), "POCL_AFFINITY": "0", "OPENBLAS_NUM_THREADS": "1"}
+    own = {
+        "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+        "POCL_AFFINITY": "0",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, *binaries.identity(device.cl)],
         env=os.environ | pocl_cache.settings() | own,

@@ -25,6 +25,7 @@ def block(seed=0, width=64):
 def collect():
     while gc.collect():  # Each round frees what the entries of weak tables held in the one before.
         pass
+    gc.collect()  # A tuple is no longer tracked one round after the tuples in it.
 
 
 def resident_bytes():

@@ -230,6 +230,24 @@ def test_data_outside_the_models_folder(tmp_path):
         refused(edited(path, location=location), "outside the model's folder")
 
 
+@pytest.mark.parametrize("place", ["input", "output", "node", "graph", "producer", "key", "value"])
+def test_text_that_is_not_utf_8_is_escaped_and_cached(place):
+    names = {name: name for name in ("input", "output", "node", "graph", "producer", "key", "value")}
+    names[place] = "caf?"
+    x, y = (helper.make_tensor_value_info(names[n], 1, [2]) for n in ("input", "output"))
+    node = helper.make_node("Relu", [x.name], [y.name], names["node"])
+    proto = helper.make_model(
+        helper.make_graph([node], names["graph"], [x], [y]), producer_name=names["producer"]
+    )
+    proto.metadata_props.add(key=names["key"], value=names["value"])
+    for is_warm in (False, True):
+        session = gpufsa.InferenceSession(proto.SerializeToString().replace(b"caf?", b"caf\xe9"))
+        assert session.run(None, {session.get_inputs()[0].name: np.float32([-1, 2])})[0].tolist() == [0, 2]
+        assert session.startup.cache_hit == is_warm
+    shown = repr([session.get_inputs(), session.get_outputs(), session.get_modelmeta()])
+    assert (r"'caf\\xe9'" in shown) == (place != "node")
+
+
 def test_unsorted_nodes():
     proto = small().proto()
     proto.graph.node.reverse()

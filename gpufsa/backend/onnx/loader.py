@@ -21,7 +21,7 @@ from gpufsa.backend.ort.options import apply_session_options
 from gpufsa.core.errors import Error, ModelError
 from gpufsa.core.files import release_pages
 from gpufsa.core.graph import Graph
-from gpufsa.layer_support.onnx_graphs import Converter, declare
+from gpufsa.layer_support.onnx_graphs import Converter, as_text, declare
 
 # onnx-ir logs, with tracebacks, what our errors go on to say. This keeps it from stderr by default.
 logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
@@ -89,13 +89,13 @@ def _proto(files: ModelFiles) -> tuple[onnx.ModelProto, dict[str, Any]]:
 
 def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
     return ModelMetadata(
-        producer_name=proto.producer_name,
-        graph_name=proto.graph.name,
-        domain=proto.domain,
-        description=proto.doc_string,
-        graph_description=proto.graph.doc_string,
+        producer_name=as_text(proto.producer_name),
+        graph_name=as_text(proto.graph.name),
+        domain=as_text(proto.domain),
+        description=as_text(proto.doc_string),
+        graph_description=as_text(proto.graph.doc_string),
         version=proto.model_version if proto.HasField("model_version") else NO_VERSION,
-        custom_metadata_map={entry.key: entry.value for entry in proto.metadata_props},
+        custom_metadata_map={as_text(entry.key): as_text(entry.value) for entry in proto.metadata_props},
     )
 
 
