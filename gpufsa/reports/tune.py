@@ -12,6 +12,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+import pyopencl.array
+
 from gpufsa.backend.onnx.loader import ModelSource, load
 from gpufsa.backend.session import InferenceSession
 from gpufsa.core.errors import InputError
@@ -196,11 +199,29 @@ def _whole_runs(
             flattened({str(i): result for i, result in enumerate(session.run(None, feeds))})
             for session in times
         )
+        resident = {session: _with_floats_on_device(session, feeds) for session in times}
         while any(len(spent) < runs or sum(spent) < _WHOLE_RUNS_MS for spent in times.values()):
             for session, spent in times.items():
-                spent.append(timed(functools.partial(session.run, None, feeds))[1])
+                spent.append(timed(functools.partial(_run_on_device, session, resident[session]))[1])
     errors = (difference(actual.get(name), expected.get(name)).relative for name in actual | expected)
     return statistics.median(times[plain]), statistics.median(times[tuned]), max(errors, default=0.0)
+
+
+def _with_floats_on_device(session: InferenceSession, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    """Copies can take longer than all the kernels, and vary by more. Integers may be needed on the host."""
+    return {
+        name: pyopencl.array.to_device(session.queue, data.copy()) if _is_float_array(data) else data
+        for name, data in feeds.items()
+    }
+
+
+def _is_float_array(data: Any) -> bool:
+    return isinstance(data, np.ndarray) and data.dtype in (np.float16, np.float32)
+
+
+def _run_on_device(session: InferenceSession, feeds: Mapping[str, Any]) -> None:
+    session.run(None, feeds, on_device=True)
+    session.queue.finish()
 
 
 def _winner(search: Search) -> Winner:

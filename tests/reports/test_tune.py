@@ -28,7 +28,7 @@ def script_times(monkeypatch, kernel_ms, run_ms=lambda schedule: 100):
     """Stand in for the clocks. Both functions get a schedule as text: timed alone, and in a whole run."""
 
     def timed(run):
-        return None, run_ms(launches(run.func.__self__, run.args[1])[0].schedule)
+        return None, run_ms(launches(*run.args)[0].schedule)
 
     monkeypatch.setattr(Trial, "milliseconds", lambda trial: kernel_ms(str(trial.candidate)))
     monkeypatch.setattr("gpufsa.reports.tune.timed", timed)
@@ -48,6 +48,16 @@ def test_winners_are_stored_and_used_unless_they_slow_the_whole_model(model, mon
     else:
         assert (winner.tuned_ms, winner.schedule) == (2, default)
         assert report.rejected == ["the winners, with which a run takes 110 ms instead of 100"]
+
+
+def test_whole_runs_are_timed_without_their_copies(model, monkeypatch):
+    default, fed = schedule_of(model), []
+    script_times(monkeypatch, lambda s: 2 if s == default else 1)
+    monkeypatch.setattr(
+        "gpufsa.reports.tune.timed", lambda run: (fed.append(run.args[1]["x0"]) or run(), 100)
+    )
+    gpufsa.tune(model.proto(), {"x0": np.asfortranarray(model.feeds["x0"])}, runs=1, candidates=2)
+    assert fed and all((array.get() == model.feeds["x0"]).all() for array in fed)
 
 
 def test_equal_layers_are_tuned_once_and_others_of_their_sizes_apart(monkeypatch):

@@ -73,7 +73,9 @@ def test_add_initializer_replaces_a_weight(text, shape):
 def test_weights_are_constants_and_not_fed_in_each_run(text, shape, monkeypatch):
     fed, run = [], Runner.run
     monkeypatch.setattr(
-        Runner, "run", lambda self, feeds, *rest: fed.append(feeds) or run(self, feeds, *rest)
+        Runner,
+        "run",
+        lambda self, feeds, *rest, **named: fed.append(feeds) or run(self, feeds, *rest, **named),
     )
     model = Text(text, weights={"w": floats(*shape, seed=1)}, n=np.array(3), x=floats(4))
     check(model)
