@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import random
 import statistics
 import time
 from collections import defaultdict
@@ -184,7 +185,7 @@ def _searches(session: InferenceSession, feeds: Mapping[str, Any], tuning: Tunin
 def _whole_runs(
     model: ModelSource, feeds: Mapping[str, Any], device: Any, precision: Precision, tuning: Tuning, runs: int
 ) -> tuple[float, float, float]:
-    """The median milliseconds with the defaults and with the winners, and how far their outputs differ.
+    """The least milliseconds with the defaults and with the winners, and how far their outputs differ.
 
     A kernel that is faster alone may be slower with cold caches or in a chain, or keep others out of one.
     """
@@ -200,11 +201,14 @@ def _whole_runs(
             for session in times
         )
         resident = {session: _with_floats_on_device(session, feeds) for session in times}
+        order = random.Random(0)
         while any(len(spent) < runs or sum(spent) < _WHOLE_RUNS_MS for spent in times.values()):
-            for session, spent in times.items():
-                spent.append(timed(functools.partial(_run_on_device, session, resident[session]))[1])
+            # Strict turns can fall into step with another program on the GPU, which then delays only one.
+            for session in order.sample(list(times), 2):
+                run = functools.partial(_run_on_device, session, resident[session])
+                times[session].append(timed(run)[1])
     errors = (difference(actual.get(name), expected.get(name)).relative for name in actual | expected)
-    return statistics.median(times[plain]), statistics.median(times[tuned]), max(errors, default=0.0)
+    return min(times[plain]), min(times[tuned]), max(errors, default=0.0)
 
 
 def _with_floats_on_device(session: InferenceSession, feeds: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 
@@ -48,6 +49,14 @@ def test_winners_are_stored_and_used_unless_they_slow_the_whole_model(model, mon
     else:
         assert (winner.tuned_ms, winner.schedule) == (2, default)
         assert report.rejected == ["the winners, with which a run takes 110 ms instead of 100"]
+
+
+@pytest.mark.parametrize("delays", [(0, 10), (10, 0)])
+def test_another_program_that_delays_every_second_run_costs_no_winner(model, monkeypatch, delays):
+    default, delay = schedule_of(model), itertools.cycle(delays)
+    script_times(monkeypatch, lambda s: 2 if s == default else 1, lambda s: 9 + (s == default) + next(delay))
+    report = gpufsa.tune(model.proto(), model.feeds, runs=1, candidates=2)
+    assert (report.default_run_ms, report.tuned_run_ms, report.rejected) == (10, 9, [])
 
 
 def test_whole_runs_are_timed_without_their_copies(model, monkeypatch):
