@@ -36,8 +36,9 @@ def test_no_copy_waits_on_a_cpu_as_data_and_sizes_change(waits):
     for seed, rows in enumerate([3, 3, 4, 4, 3]):
         feeds = {x: floats(rows, 5, seed=seed), y: floats(rows, 5, seed=seed + 9)}
         assert_close(session.run(None, feeds), model.expected(feeds))
-    profile = open_device().target.profile
-    assert waits == [not profile.deferred_copies] * (10 if profile.unpooled_bytes else 20)
+    target = open_device().probed
+    copies = 0 if target.coherent else 10 if target.profile.unpooled_bytes else 20
+    assert waits == [not target.profile.deferred_copies] * copies
 
 
 def test_sizes_that_need_plans_of_their_own():
