@@ -13,10 +13,10 @@ from tests.sketches import data_for
 
 @pytest.fixture
 def uploads(monkeypatch):
-    """The arrays that are copied to a device, in order."""
-    written, upload, constant = [], Queue.upload, Queue.constant
+    """The arrays that are given to a device, in order. Weights that happen to start a page are not copied."""
+    written, upload, weights = [], Queue.upload, Queue.weights
     monkeypatch.setattr(Queue, "upload", lambda q, array: written.append(array) or upload(q, array))
-    monkeypatch.setattr(Queue, "constant", lambda q, array: written.append(array) or constant(q, array))
+    monkeypatch.setattr(Queue, "weights", lambda q, array: written.append(array) or weights(q, array))
     return written
 
 
