@@ -6,12 +6,12 @@ import dataclasses
 
 from gpufsa.backend.interface import Interface, Port
 from gpufsa.backend.onnx.loader import Model
-from gpufsa.backend.onnx.map_types import declared_text
 from gpufsa.backend.ort import fallback as fallbacks
 from gpufsa.core.errors import ModelError, UnsupportedError
 from gpufsa.core.graph import Graph, Value
 from gpufsa.core.target import Target
 from gpufsa.layer_support.analysis import Analysis
+from gpufsa.layer_support.onnx_types import declared_text
 
 
 def prepare(loaded: Model, target: Target, fallback: bool) -> tuple[Graph, Interface]:

@@ -1,119 +1,135 @@
-"""Graphs from onnx-ir's in-memory form, and the bodies of operators that ONNX defines as functions."""
+"""Graphs from ONNX's protobuf messages, and the bodies of operators that ONNX defines as functions."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
+from onnx import AttributeProto
 
 from gpufsa.core.errors import ModelError
 from gpufsa.core.graph import Graph, Layer, Value
 from gpufsa.core.tensor import SMALL, Constant, Tensor, constant
 from gpufsa.core.types import DataType
+from gpufsa.layer_support.onnx_types import as_text, declare
+
+# The values that a node may read, by name: those of its own graph, then those of the graphs around it.
+Scope = ChainMap[str, Value | None]
 
 
-def as_text(string: Any) -> str:
-    """One of a model's strings. Protobuf hands over bytes where it is not UTF-8."""
-    return string.decode(errors="backslashreplace") if isinstance(string, bytes) else string
-
-
-def constant_from(tensor: Any) -> Constant:
+def constant_from(tensor: onnx.TensorProto, read: Callable[[], Any]) -> Constant:
     """A constant that reads a large ONNX tensor only when its data is needed."""
-    dtype = DataType.from_onnx(int(tensor.dtype))
-    shape = tensor.shape.numpy()
+    dtype, shape = DataType.from_onnx(tensor.data_type), tuple(tensor.dims)
     if math.prod(shape) <= SMALL and dtype is not DataType.STRING:
-        return constant(np.array(tensor.numpy()), dtype)
-    return Constant(shape, dtype, tensor.numpy)
+        return constant(np.array(read()), dtype)
+    return Constant(shape, dtype, read)
 
 
-def declare(value: Value, source: ir.Value) -> None:
-    """Give a value the type and shape that the model states for it."""
-    kind, containers = source.type, []
-    while isinstance(kind, ir.SequenceType | ir.OptionalType):
-        containers.append("seq" if isinstance(kind, ir.SequenceType) else "optional")
-        kind = kind.elem_type
-    value.container = " ".join(containers)
-    if kind is not None and kind.dtype:
-        value.dtype = DataType.from_onnx(int(kind.dtype))
-    if source.shape is not None:
-        dims = (d if isinstance(d, int) else d.value for d in source.shape)
-        value.shape = tuple(None if isinstance(d, int) and d < 0 else d for d in dims)
+def _inline_constant(tensor: onnx.TensorProto, name: str) -> Constant:
+    return constant_from(tensor, lambda: onnx.numpy_helper.to_array(tensor))
 
 
 class Converter:
-    """Turns nodes into layers. `values` maps each of onnx-ir's values to ours."""
+    """Turns nodes, which are in order, into layers. `constants` is given each tensor and a name for it."""
 
-    def __init__(self, opsets: Mapping[str, int], parent: Layer | None = None) -> None:
-        self.values: dict[ir.Value, Value | None] = {}
-        self._opsets = {_domain(name): version for name, version in opsets.items()}
-        self._parent = parent
+    def __init__(
+        self,
+        opsets: Iterable[onnx.OperatorSetIdProto],
+        constants: Callable[[onnx.TensorProto, str], Constant] = _inline_constant,
+        parent: Layer | None = None,
+    ) -> None:
+        self._opsets = {_domain(opset.domain): opset.version for opset in opsets}
+        self._constants, self._parent = constants, parent
         self._arguments: Mapping[str, Any] = {}
 
-    def graph(self, graph: ir.Graph) -> Graph:
-        for source in (*graph.inputs, *graph.initializers.values()):
-            self._define(source)
-        layers = self.layers(graph)
-        outputs = [self._use(source, "a graph output") for source in graph.outputs]
-        inputs = [self.values[source] for source in graph.inputs]
-        return Graph(list(filter(None, inputs)), list(filter(None, outputs)), layers)
+    def graph(self, graph: onnx.GraphProto, outer: Scope | None = None) -> Graph:
+        scope = Scope() if outer is None else outer.new_child()
+        inputs = [Value(as_text(info.name)) for info in graph.input]
+        own = scope.maps[0] = {info.name: value for info, value in zip(graph.input, inputs, strict=True)}
+        for tensor in graph.initializer:
+            stored = self._constants(tensor, tensor.name)
+            value = own.get(tensor.name) or Value(as_text(tensor.name), stored.dtype, tuple(tensor.dims))
+            value.constant, own[tensor.name] = stored, value
+        layers = self._layers(graph.node, scope)
+        outputs = [_use(info.name, scope, "a graph output") for info in graph.output]
+        for info in (*graph.value_info, *graph.output):
+            if (declared := own.get(info.name)) and declared not in inputs:
+                declare(declared, info.type)
+        for info, value in zip(graph.input, inputs, strict=True):
+            declare(value, info.type)
+        return Graph(inputs, list(filter(None, outputs)), layers)
 
-    def function(self, function: ir.Function, call: Layer, defaults: Mapping[str, Any]) -> list[Layer]:
+    def function(self, function: onnx.FunctionProto, call: Layer, defaults: Mapping[str, Any]) -> list[Layer]:
         """A function's body, wired to the inputs, outputs and attributes of a call."""
         self._arguments = {**defaults, **call.attributes}
-        missing = [None] * len(function.inputs)
-        self.values.update(zip(function.inputs, (*call.inputs, *missing), strict=False))
-        layers = self.layers(function)
-        for source, output in zip(function.outputs, call.outputs, strict=False):
+        missing = [None] * len(function.input)
+        scope = Scope(dict(zip(function.input, (*call.inputs, *missing), strict=False)))
+        layers = self._layers(function.node, scope)
+        for name, output in zip(function.output, call.outputs, strict=False):
             if output is not None:
-                layers.append(Layer("Identity", (self.values[source],), (output,), parent=call))
+                layers.append(Layer("Identity", (scope[name],), (output,), parent=call))
         return layers
 
-    def layers(self, nodes: Iterable[ir.Node]) -> list[Layer]:
-        return [self._layer(node, position) for position, node in enumerate(nodes)]
-
-    def attribute(self, attribute: Any) -> Any:
-        value = attribute.value
+    def attribute(self, attribute: AttributeProto, scope: Scope | None = None, node_name: str = "") -> Any:
         match attribute.type:
-            case ir.AttributeType.GRAPH:
-                return self.graph(value)
-            case ir.AttributeType.TENSOR:
-                return constant_from(value)
-        return list(value) if attribute.type.name.endswith("S") else value
+            case AttributeProto.GRAPH:
+                return self.graph(attribute.g, scope)
+            case AttributeProto.TENSOR:
+                return self._constants(attribute.t, attribute.t.name or node_name or attribute.name)
+            case AttributeProto.STRING:
+                return _decoded(attribute.s)
+            case AttributeProto.STRINGS:
+                return list(map(_decoded, attribute.strings))
+        return onnx.helper.get_attribute_value(attribute)
 
-    def _layer(self, node: ir.Node, position: int) -> Layer:
+    def _layers(self, nodes: Iterable[onnx.NodeProto], scope: Scope) -> list[Layer]:
+        return [self._layer(node, position, scope) for position, node in enumerate(nodes)]
+
+    def _layer(self, node: onnx.NodeProto, position: int, scope: Scope) -> Layer:
         domain = _domain(node.domain)
         name = as_text(node.name) or f"{node.op_type}_{position}"
         layer = Layer(node.op_type, name=name, domain=domain, parent=self._parent, source=node)
         if domain not in self._opsets:
             raise ModelError(f"{layer}: the model imports no opset for the domain {domain!r}.")
         layer.version = self._opsets[domain]
-        layer.inputs = tuple(None if v is None else self._use(v, layer) for v in node.inputs)
+        layer.inputs = tuple(_use(name, scope, layer) for name in node.input)
         attributes = {}
-        for key, attribute in node.attributes.items():
-            if not attribute.is_ref():
-                attributes[key] = self.attribute(attribute)
+        for attribute in node.attribute:
+            if not attribute.ref_attr_name:
+                attributes[as_text(attribute.name)] = self.attribute(attribute, scope, node.name)
             elif attribute.ref_attr_name in self._arguments:
-                attributes[key] = self._arguments[attribute.ref_attr_name or ""]
+                attributes[attribute.name] = self._arguments[attribute.ref_attr_name]
         layer.attributes = attributes
-        layer.outputs = tuple(self._define(v) if v.name else None for v in node.outputs)
+        layer.outputs = tuple(_define(name, scope, layer) for name in node.output)
         return layer
 
-    def _define(self, source: ir.Value) -> Value | None:
-        if source not in self.values:
-            value = self.values[source] = Value(as_text(source.name or ""))
-            declare(value, source)
-            if source.const_value is not None:
-                value.constant = constant_from(source.const_value)
-        return self.values[source]
 
-    def _use(self, source: ir.Value, user: Layer | str) -> Value | None:
-        if source not in self.values and source.name:
-            raise ModelError(f"{user} reads {source.name!r}, which nothing before it defines.")
-        return self.values.get(source)
+def _define(name: str, scope: Scope, layer: Layer) -> Value | None:
+    if not name:
+        return None
+    if name in scope.maps[0]:
+        raise ModelError(f"{layer} defines {name!r}, which its graph has already.")
+    value = scope[name] = Value(as_text(name))
+    return value
+
+
+def _use(name: str, scope: Scope, user: Layer | str) -> Value | None:
+    try:
+        return scope[name] if name else None
+    except KeyError:
+        raise ModelError(f"{user} reads {name!r}, which nothing before it defines.") from None
+
+
+def _decoded(data: bytes) -> str | bytes:
+    """Custom operators keep whole files in string attributes, and those stay bytes."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
 
 
 def _domain(name: str) -> str:
@@ -152,15 +168,15 @@ def function_body(layer: Layer, inputs: Sequence[Any]) -> list[Layer]:
     computed = {*proto.input, *(name for node in proto.node for name in node.output)}
     for name in [name for name in proto.output if name not in computed]:
         proto.node.append(onnx.helper.make_node("Identity", proto.input[:1], [name]))
-    function = ir.serde.deserialize_function(proto)
     # The bodies of preview operators use the default domain without importing it.
-    converter = Converter({"": onnx.defs.onnx_opset_version(), **function.opset_imports}, parent=layer)
+    newest = onnx.helper.make_opsetid("", onnx.defs.onnx_opset_version())
+    converter = Converter([newest, *proto.opset_import], parent=layer)
     defaults = {
-        name: converter.attribute(ir.serde.deserialize_attribute(attribute.default_value))
+        name: converter.attribute(attribute.default_value)
         for name, attribute in schema.attributes.items()
         if attribute.default_value.type
     }
-    return converter.function(function, layer, defaults)
+    return converter.function(proto, layer, defaults)
 
 
 def _nearest(versions: Sequence[int], version: int) -> int:
@@ -175,7 +191,7 @@ def _node_proto(layer: Layer) -> onnx.NodeProto:
     node = onnx.helper.make_node(layer.op, inputs, outputs, domain=layer.domain)
     for name, value in layer.attributes.items():
         if isinstance(value, Graph):
-            node.attribute.append(ir.serde.serialize_attribute(layer.source.attributes[name]))
+            node.attribute.extend(a for a in layer.source.attribute if a.name == name)
         else:
             data = onnx.numpy_helper.from_array(value.read()) if isinstance(value, Constant) else value
             node.attribute.append(onnx.helper.make_attribute(name, data))

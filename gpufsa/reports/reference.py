@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
 from gpufsa.backend.onnx.files import ModelSource
+from gpufsa.backend.onnx.loader import Model
 from gpufsa.backend.ort.library import cpu_session, import_onnxruntime
 from gpufsa.core.errors import ModelError, UnsupportedError
 
@@ -42,12 +42,11 @@ class Reference:
         return {output.name: r for output, r in zip(self._session.get_outputs(), results, strict=True)}
 
 
-def to_proto(model: ir.Model, what: str) -> onnx.ModelProto:
-    """A rewritten model with its weights. `what` begins the error for one that is too large."""
-    weights = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
-    if sum(tensor.nbytes for tensor in weights if tensor is not None) >= onnx.checker.MAXIMUM_PROTOBUF:
+def to_rewrite(model: Model, what: str) -> onnx.ModelProto:
+    """A copy of a model with its weights. `what` begins the error for one that is too large."""
+    if (proto := model.whole()) is None:
         raise UnsupportedError(f"{what} only in models of less than 2 GB.")
-    return ir.to_proto(ir.external_data.load_to_model(model))
+    return proto
 
 
 def _native(data: Any) -> Any:

@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import pickle
 import subprocess
 import sys
 
@@ -263,6 +264,37 @@ def test_a_subgraph_may_read_from_a_later_node():
     assert [layer.op for layer in load(model.proto()).graph.layers] == ["Relu", "If"]
 
 
+def test_a_subgraphs_own_names_hide_those_around_it_and_its_nodes_may_be_unsorted():
+    model = Model()
+    nodes = [helper.make_node("Neg", ["Relu1_0"], ["inner"]), helper.make_node("Abs", ["x1"], ["Relu1_0"])]
+    branch = helper.make_graph(nodes, "branch", [], [helper.make_empty_tensor_value_info("inner")])
+    flag, x = model.input(True), model.input(floats(3))
+    model.output(model.add("Relu", model.add("If", flag, then_branch=branch, else_branch=branch)))
+    model.output("If0_0")
+    results = gpufsa.InferenceSession(model.proto(), fallback=False).run(["If0_0"], model.feeds)
+    assert_close(results, [-abs(model.feeds[x])])
+
+
+def test_an_input_that_is_also_an_untyped_output_keeps_its_type():
+    proto = small().proto()
+    proto.graph.output.append(helper.make_empty_tensor_value_info("x0"))
+    (port,) = gpufsa.InferenceSession(proto).get_inputs()
+    assert (port.type, port.shape) == ("tensor(float)", [5000])
+
+
+def test_functions_beside_large_weights_and_maps(tmp_path):
+    proto, weights = with_functions([[]]), floats(50_000)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
+    proto.graph.node.append(helper.make_node("f0", ["w"], ["negated"], domain="local"))
+    proto.graph.output.append(helper.make_empty_tensor_value_info("negated"))
+    session = gpufsa.InferenceSession(proto.SerializeToString(), fallback=False)
+    for opened in (session, pickle.loads(pickle.dumps(session))):
+        assert_close(opened.run(["negated"], {"x0": floats(3)}), [-weights])
+    kind = helper.make_map_type_proto(onnx.TensorProto.INT64, helper.make_tensor_type_proto(1, []))
+    proto.graph.input.append(helper.make_value_info("table", kind))
+    assert load(proto).graph.inputs[-1].container == "map(int64,tensor(float))"
+
+
 def test_cycles_and_undefined_or_twice_defined_values():
     def changed(node, field, name):
         proto = small().proto()
@@ -272,7 +304,7 @@ def test_cycles_and_undefined_or_twice_defined_values():
     refused(changed(0, "input", "Relu1_0"), "cycle: .*Add 'Add0'")
     refused(changed(0, "input", "Add0_0"), "cycle: Add 'Add0' -> Add 'Add0'")
     refused(changed(0, "input", "ghost"), "Add 'Add0' reads 'ghost'")
-    refused(changed(1, "output", "Add0_0"), "Add0_0")
+    refused(changed(1, "output", "Add0_0"), "Relu 'Relu1' defines 'Add0_0', which its graph has already")
 
 
 def with_functions(calls):

@@ -2,51 +2,48 @@
 
 from __future__ import annotations
 
-import contextlib
-import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 from google.protobuf.message import DecodeError
-from onnx_ir.passes import common as passes
 
 from gpufsa.backend.metadata import NO_VERSION, ModelMetadata
-from gpufsa.backend.onnx import inline_weights, other_formats, sparse, structure, weights
+from gpufsa.backend.onnx import inference, inline_weights, other_formats, sparse, structure
 from gpufsa.backend.onnx.files import MAX_FILE_BYTES, ModelFiles, ModelSource
-from gpufsa.backend.onnx.map_types import declare_text, without_maps
+from gpufsa.backend.onnx.weights import Weights, nbytes, tensors
 from gpufsa.backend.ort.options import apply_session_options
 from gpufsa.core.errors import Error, ModelError
 from gpufsa.core.files import release_pages
 from gpufsa.core.graph import Graph
-from gpufsa.layer_support.onnx_graphs import Converter, as_text, declare
-
-# onnx-ir logs, with tracebacks, what our errors go on to say. This keeps it from stderr by default.
-logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
+from gpufsa.layer_support.onnx_graphs import Converter
+from gpufsa.layer_support.onnx_types import as_text
 
 
 @dataclass
 class Model:
-    """A model as layers, and as onnx-ir holds it."""
+    """A model as layers, and the `proto` that they come from: in order, and with its functions inlined."""
 
     graph: Graph
-    ir: ir.Model
-    converter: Converter
+    proto: onnx.ModelProto
+    weights: Weights
     metadata: ModelMetadata
     # onnxruntime's SessionOptions, if it was loaded with some.
     session_options: Any = None
 
     def infer_types(self) -> None:
         """Add what ONNX's shape inference can tell to the values' declarations."""
-        if any("map(" in value.container for value in self.graph.inputs):
-            return  # It would see that input untyped, on which onnx 1.23 crashes.
-        with contextlib.suppress(ir.serde.SerdeError):  # onnx-ir cannot hold an inferred map type.
-            passes.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(self.ir)
-        for source, value in self.converter.values.items():
-            if value is not None and source.type is not None:
-                declare(value, source)
+        inference.infer_types(self.graph, self.proto, self.weights)
+
+    def whole(self) -> onnx.ModelProto | None:
+        """A copy that holds all its weights, or None if they are too large for that."""
+        if sum(map(nbytes, tensors(self.proto.graph))) >= MAX_FILE_BYTES:
+            return None
+        copy = onnx.ModelProto()
+        copy.CopyFrom(self.proto)
+        self.weights.embed(copy.graph)
+        return copy
 
 
 def load(source: ModelSource | ModelFiles, session_options: Any = None) -> Model:
@@ -69,7 +66,7 @@ def load(source: ModelSource | ModelFiles, session_options: Any = None) -> Model
         return replace(_convert(proto, files, set_aside), session_options=session_options)
     except (Error, MemoryError):
         raise
-    except Exception as error:  # onnx-ir reports malformed models with errors of many kinds.
+    except Exception as error:  # onnx and onnx-ir report malformed models with errors of many kinds.
         cause: BaseException = error
         while cause.__context__:
             cause = cause.__context__
@@ -101,22 +98,19 @@ def _metadata(proto: onnx.ModelProto) -> ModelMetadata:
 
 def _convert(proto: onnx.ModelProto, files: ModelFiles, set_aside: dict[str, Any]) -> Model:
     structure.check(proto)
-    proto, maps = without_maps(sparse.densified(proto))
-    model = ir.serde.deserialize_model(proto)
-    for graph_or_body in (model.graph, *(function.graph for function in model.functions.values())):
-        structure.sort(graph_or_body)
-    if model.functions:
-        passes.InlinePass()(model)
-    weights.attach(model, files, set_aside)
-    converter = Converter(model.opset_imports)
-    graph = converter.graph(model.graph)
-    for value in converter.values.values():
-        if value and value.name in maps:
-            declare_text(value, maps[value.name])
-    if model.ir_version < 4:
+    proto = sparse.densified(proto)
+    for body in (proto.graph, *proto.functions):
+        structure.sort(body)
+    if proto.functions:
+        from gpufsa.backend.onnx.editing import inlined
+
+        proto = inlined(proto)
+    weights = Weights(proto.graph, files, set_aside)
+    graph = Converter(proto.opset_import, weights.constant).graph(proto.graph)
+    if proto.ir_version < 4:
         # Until then every initializer had to be listed as an input.
         graph.inputs = [value for value in graph.inputs if value.constant is None]
-    return Model(graph, model, converter, _metadata(proto))
+    return Model(graph, proto, weights, _metadata(proto))
 
 
 def _parse(data: memoryview, name: str) -> tuple[onnx.ModelProto, dict[str, Any]]:

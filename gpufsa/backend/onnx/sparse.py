@@ -1,4 +1,4 @@
-"""Sparse initializers and Constants, which onnx-ir cannot hold, as dense ones."""
+"""Sparse initializers and Constants, as dense ones."""
 
 from __future__ import annotations
 

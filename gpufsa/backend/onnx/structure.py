@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import graphlib
+import heapq
 from collections.abc import Iterable
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 
 from gpufsa.core.errors import ModelError
 
@@ -28,8 +28,7 @@ def check(model: onnx.ModelProto) -> None:
         count = levels = 0
         for node in nodes:
             _check_fields(node)
-            graphs = [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
-            parts = [measure(graph.node, (*calls, None)) for graph in graphs]
+            parts = [measure(graph.node, (*calls, None)) for graph in _subgraphs(node)]
             if (key := (node.domain, node.op_type, node.overload)) in functions:
                 if key in calls:
                     raise ModelError(
@@ -60,21 +59,45 @@ def _check_fields(node: onnx.NodeProto) -> None:
             raise ModelError(f"{node.op_type} {node.name!r}: the attribute {attribute.name!r} has no type.")
 
 
-def sort(graph: ir.Graph) -> None:
-    """Put nodes after those they read from. Nodes that are in order stay as they are."""
-    seen: set[ir.Node] = set()
-    needs: dict[ir.Node, list[ir.Node]] = {}
-    in_order = True
-    for node in ir.traversal.RecursiveGraphIterator(graph):
-        needs[node] = [producer for value in node.inputs if value and (producer := value.producer())]
-        in_order = in_order and seen.issuperset(needs[node])
-        seen.add(node)
-    if in_order:
-        return
+def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def sort(body: onnx.GraphProto | onnx.FunctionProto) -> set[str]:
+    """Put nodes after those they read from, in subgraphs too. Nodes that are in order stay as they are.
+
+    Returns the names that the nodes read and do not define.
+    """
+    nodes = list(body.node)
+    reads = [set(node.input).union(*map(_sort_subgraph, _subgraphs(node))) for node in nodes]
+    # Backwards, so that a name that is defined twice is reported as that, and not as a cycle.
+    makers = {name: i for i, node in reversed(list(enumerate(nodes))) for name in node.output if name}
+    needs = {i: [makers[name] for name in names if name in makers] for i, names in enumerate(reads)}
+    if any(earlier >= i for i in needs for earlier in needs[i]):
+        ordered = [nodes[i] for i in _order(needs, nodes)]
+        del body.node[:]
+        body.node.extend(ordered)
+    return set[str]().union(*reads).difference(makers)
+
+
+def _sort_subgraph(graph: onnx.GraphProto) -> set[str]:
+    """Returns the names that it reads from the graphs around it."""
+    return sort(graph) - {own.name for own in (*graph.input, *graph.initializer)}
+
+
+def _order(needs: dict[int, list[int]], nodes: list[onnx.NodeProto]) -> list[int]:
+    """The positions of the nodes, each time the first whose inputs are ready."""
+    sorter = graphlib.TopologicalSorter(needs)
     try:
-        graphlib.TopologicalSorter(needs).prepare()
+        sorter.prepare()
     except graphlib.CycleError as error:
-        names = [f"{node.op_type} {node.name or node.outputs[0].name!r}" for node in error.args[1]]
+        names = [f"{nodes[i].op_type} {nodes[i].name or nodes[i].output[0]!r}" for i in error.args[1]]
         shown = " -> ".join(names if len(names) <= 8 else [*names[:6], "...", names[-1]])
         raise ModelError(f"The graph has a cycle: {shown}.") from None
-    graph.sort()
+    order, ready = [], list[int]()
+    while sorter.is_active():
+        for position in sorter.get_ready():
+            heapq.heappush(ready, position)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
+    return order

@@ -1,109 +1,121 @@
-"""A model's stored tensors: checking that their data is all there, and mapping external files."""
+"""A model's stored tensors: checking that their data is all there, and finding it."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
+from onnx import TensorProto
 
 from gpufsa.backend.onnx.files import ModelFiles
-from gpufsa.core.errors import ModelError
+from gpufsa.core.errors import Error, ModelError
 from gpufsa.core.files import release_pages
+from gpufsa.core.tensor import Constant
+from gpufsa.core.types import DataType
+from gpufsa.layer_support.onnx_graphs import constant_from
+from gpufsa.layer_support.onnx_types import as_text
 
 
-def attach(model: ir.Model, files: ModelFiles, set_aside: Mapping[str, Any]) -> None:
-    """Check every tensor of a model, and replace external ones by views of their files.
+class Weights:
+    """Reads the tensors of a model, wherever their data lies.
 
-    `set_aside` has the bytes that parsing took out of the main graph's initializers.
+    `set_aside` has the bytes that parsing took out of the initializers of its main `graph`. Those become
+    external tensors, in files that are only in memory.
     """
 
-    def checked(tensor: Any, name: str | None, data: Any = None) -> Any:
+    def __init__(self, graph: onnx.GraphProto, files: ModelFiles, set_aside: Mapping[str, Any]) -> None:
+        self._files, self._in_memory = files, dict[str, memoryview]()
+        for tensor in graph.initializer:
+            # SessionOptions may have put other data in the place of what was set aside.
+            if tensor.name in set_aside and _is_hollow(tensor):
+                # No real file has a null in its name.
+                location, data = f"\0{len(self._in_memory)}", set_aside[tensor.name]
+                self._in_memory[location] = memoryview(data)
+                del tensor.external_data[:]
+                onnx.external_data_helper.set_external_data(tensor, location, length=len(data))
+                tensor.ClearField("raw_data")
+
+    def constant(self, tensor: TensorProto, name: str) -> Constant:
+        """A checked tensor. Large ones in external files are mapped, not read."""
         try:
-            return _checked(tensor, files, data)
-        except (ModelError, ValueError, TypeError, AssertionError) as error:
+            return constant_from(tensor, self._reader(tensor))
+        except (Error, ValueError, TypeError, AssertionError) as error:
             raise ModelError(f"Tensor {name!r}: {str(error).rstrip('.')}.") from error
 
-    for graph in _graphs(model.graph):
-        for name, value in graph.initializers.items():
-            data = set_aside.get(name) if graph is model.graph else None
-            value.const_value = checked(value.const_value, name, data)
-        for node in graph:
-            for key, attribute in list(node.attributes.items()):
-                if attribute.type is ir.AttributeType.TENSOR and not attribute.is_ref():
-                    tensor = checked(attribute.value, attribute.value.name or node.name or key)
-                    if tensor is not attribute.value:
-                        node.attributes[key] = ir.AttrTensor(key, tensor)
+    def embed(self, graph: onnx.GraphProto) -> None:
+        """Put the data of a graph's external tensors into them."""
+        for tensor in tensors(graph):
+            if tensor.data_location == TensorProto.EXTERNAL:
+                tensor.raw_data = self._external(tensor)[1].tobytes()
+                tensor.ClearField("data_location")
+                del tensor.external_data[:]
+
+    def _reader(self, tensor: TensorProto) -> Callable[[], Any]:
+        dtype, shape = DataType.from_onnx(tensor.data_type), tuple(tensor.dims)
+        if min(shape, default=0) < 0:
+            raise ModelError(f"its shape is {list(shape)}")
+        if tensor.data_location == TensorProto.EXTERNAL:
+            file, data = self._external(tensor)
+            return lambda: _from_file(file, data, dtype, shape)
+        if dtype is DataType.STRING:
+            strings = np.array(list(map(as_text, tensor.string_data)), object).reshape(shape)
+            return lambda: strings
+        if tensor.HasField("raw_data"):
+            _check_length(tensor, len(tensor.raw_data))
+            return lambda: _from_bytes(tensor.raw_data, dtype, shape)
+        onnx.numpy_helper.to_array(tensor)
+        return lambda: onnx.numpy_helper.to_array(tensor)
+
+    def _external(self, tensor: TensorProto) -> tuple[memoryview, memoryview]:
+        """An external tensor's file, and its part of it."""
+        fields = {entry.key: entry.value for entry in tensor.external_data}
+        location, start = as_text(fields.get("location", "")), int(fields.get("offset", 0))
+        file = self._in_memory.get(location) or self._files.data_file(location)
+        _check_length(tensor, int(fields.get("length", 0)) or nbytes(tensor))
+        end = start + nbytes(tensor)
+        if not 0 <= start <= end <= len(file):
+            raise ModelError(
+                f"its data file {location!r} is cut short: it has {len(file):,} bytes,"
+                f" and the tensor lies from {start:,} to {end:,}"
+            )
+        return file, file[start:end]
 
 
-def _graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
-    yield graph
-    for node in graph:
-        for attribute in node.attributes.values():
-            if attribute.type is ir.AttributeType.GRAPH and not attribute.is_ref():
-                yield from _graphs(attribute.value)
+def tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
+    """The initializers and the tensors in attributes, of a graph and its subgraphs."""
+    yield from graph.initializer
+    for attribute in (a for node in graph.node for a in node.attribute):
+        if attribute.HasField("t"):
+            yield attribute.t
+        if attribute.HasField("g"):
+            yield from tensors(attribute.g)
 
 
-def _checked(tensor: Any, files: ModelFiles, set_aside: Any) -> Any:
-    shape = tuple(tensor.shape.numpy())
-    if min(shape, default=0) < 0:
-        raise ModelError(f"its shape is {list(shape)}")
-    if isinstance(tensor, ir.ExternalTensor):
-        return _mapped(tensor, files)
-    proto = tensor.raw
-    if isinstance(proto, onnx.TensorProto) and proto.HasField("raw_data"):
-        # SessionOptions may have put other data in the place of what was set aside.
-        if set_aside is not None and tensor.nbytes and not proto.raw_data:
-            _check_length(tensor, len(set_aside))
-            return _from_bytes(tensor, set_aside, memoryview(set_aside))
-        _check_length(tensor, len(proto.raw_data))
-    else:
-        tensor.numpy()
-    return tensor
+def nbytes(tensor: TensorProto) -> int:
+    """What a tensor's shape and type take, with types narrower than a byte packed."""
+    return -(-math.prod(tensor.dims) * DataType.from_onnx(tensor.data_type).bits // 8)
 
 
-def _check_length(tensor: Any, length: int) -> None:
-    if length != tensor.nbytes:
-        raise ModelError(f"its shape and type take {tensor.nbytes:,} bytes, but it has {length:,}")
+def _is_hollow(tensor: TensorProto) -> bool:
+    has_no_data = tensor.HasField("raw_data") and not tensor.raw_data
+    return has_no_data and 0 not in tensor.dims and tensor.data_location != TensorProto.EXTERNAL
 
 
-class _MappedTensor(ir.Tensor):
-    """A view of a file. Weights are packed one at a time, so reading one gives back the pages of the last."""
-
-    def __init__(self, file: memoryview, view: Any, dtype: ir.DataType, name: str | None) -> None:
-        super().__init__(view, dtype, name=name)
-        self._file = file
-
-    def numpy(self) -> Any:
-        release_pages(self._file)
-        return super().numpy()
+def _check_length(tensor: TensorProto, length: int) -> None:
+    if length != nbytes(tensor):
+        raise ModelError(f"its shape and type take {nbytes(tensor):,} bytes, but it has {length:,}")
 
 
-def _mapped(tensor: ir.ExternalTensor, files: ModelFiles) -> Any:
-    location, start = os.fspath(tensor.location), tensor.offset or 0
-    file, end = files.data_file(location), start + tensor.nbytes
-    data = np.frombuffer(file, np.uint8)
-    _check_length(tensor, tensor.length or tensor.nbytes)
-    if not 0 <= start <= end <= len(data):
-        raise ModelError(
-            f"its data file {location!r} is cut short: it has {len(data):,} bytes,"
-            f" and the tensor lies from {start:,} to {end:,}"
-        )
-    return _from_bytes(tensor, data[start:end], file)
+def _from_file(file: memoryview, data: memoryview, dtype: DataType, shape: tuple[int, ...]) -> Any:
+    """Weights are packed one at a time, so reading one gives back the pages of the last."""
+    release_pages(file)
+    return _from_bytes(data, dtype, shape)
 
 
-def _from_bytes(tensor: Any, data: Any, file: memoryview) -> Any:
-    """A tensor like one without data. The bytes lie in a `file`, which may be mapped."""
-    dtype, shape = tensor.dtype, tensor.shape.numpy()
-    if dtype.bitwidth >= 8:
-        return _MappedTensor(file, data.view(dtype.numpy()).reshape(shape), dtype, tensor.name)
-
-    def packed() -> Any:
-        release_pages(file)
-        proto = onnx.TensorProto(data_type=int(dtype), dims=shape, raw_data=data.tobytes())
-        return ir.serde.TensorProtoTensor(proto)
-
-    return ir.LazyTensor(packed, dtype, tensor.shape, name=tensor.name)
+def _from_bytes(data: bytes | memoryview, dtype: DataType, shape: tuple[int, ...]) -> Any:
+    if dtype.bits < 8:
+        return onnx.numpy_helper.to_array(TensorProto(data_type=dtype.code, dims=shape, raw_data=bytes(data)))
+    return np.frombuffer(data, dtype.numpy).reshape(shape)

@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
 from gpufsa.backend.onnx.loader import Model
-from gpufsa.backend.onnx.map_types import declare_text, declared_text, parse_type
 from gpufsa.backend.ort.library import BUILT_IN_DOMAINS, cpu_session, import_onnxruntime
 from gpufsa.backend.ort.partition import Partition
 from gpufsa.backend.ort.values import is_foreign, to_array, to_value
@@ -18,6 +16,7 @@ from gpufsa.backend.stages.values import boxed, dtype_of, unboxed
 from gpufsa.core.errors import InputError, UnsupportedError
 from gpufsa.core.graph import Graph, Value
 from gpufsa.core.types import DataType
+from gpufsa.layer_support.onnx_types import as_text, declare_text, declared_text, parse_type
 
 # For each input, its type as onnxruntime spells it, and its rank where that is known.
 Types = tuple[tuple[str, int | None], ...]
@@ -27,7 +26,7 @@ class CpuModel:
     """A partition. It is loaded once the types of its inputs are known, at the latest in a run."""
 
     def __init__(self, loaded: Model, part: Partition, outputs: list[Value]) -> None:
-        self._model, self._part, self._outputs = loaded.ir, part, outputs
+        self._loaded, self._part, self._outputs = loaded, part, outputs
         self._graph, self._given_options = Graph([], [], part.layers), loaded.session_options
         fed = set(loaded.graph.inputs)
         reads = dict.fromkeys(part.reads)
@@ -40,10 +39,6 @@ class CpuModel:
         self._weights = [v for v in reads if v.constant is not None and v not in fed]
         known = {*self._weights, *(layer.outputs[0] for layer in self._literals)}
         self.inputs = [value for value in reads if value not in known]
-        sources = loaded.converter.values.items()
-        self._stored: dict[Any, Any] = {
-            value: source.const_value for source, value in sources if value in known
-        }
         self.operators = " + ".join(sorted({layer.op for layer in part.layers}))
         self._sessions: dict[tuple[str, ...], Any] = {}
 
@@ -101,8 +96,8 @@ class CpuModel:
 
     def _proto(self, types: Types) -> onnx.ModelProto:
         # Before version 4, initializers had to be inputs as well.
-        model = onnx.ModelProto(ir_version=max(self._model.ir_version, 4))
-        model.opset_import.extend(onnx.helper.make_opsetid(*i) for i in self._model.opset_imports.items())
+        source = self._loaded.proto
+        model = onnx.ModelProto(ir_version=max(source.ir_version, 4), opset_import=source.opset_import)
         graph = model.graph
         graph.name = "fallback"
         for value, (text, rank) in zip(self.inputs, types, strict=True):
@@ -111,12 +106,12 @@ class CpuModel:
                 kind = onnx.helper.make_tensor_type_proto(kind.tensor_type.elem_type, [None] * rank)
             graph.input.append(onnx.helper.make_value_info(value.name, kind))
         graph.output.extend(onnx.helper.make_empty_tensor_value_info(value.name) for value in self._outputs)
-        for value in self._weights:
-            weights = graph.initializer.add()
-            ir.serde.serialize_tensor_into(weights, self._stored[value])
-            weights.name = value.name
-        for layer in (*self._literals, *self._part.layers):
-            ir.serde.serialize_node_into(graph.node.add(), layer.source)
+        names = {value.name for value in self._weights}
+        graph.initializer.extend(
+            tensor for tensor in source.graph.initializer if as_text(tensor.name) in names
+        )
+        graph.node.extend(layer.source for layer in (*self._literals, *self._part.layers))
+        self._loaded.weights.embed(graph)
         return model
 
 

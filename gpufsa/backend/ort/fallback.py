@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from gpufsa.backend.onnx.loader import Model
-from gpufsa.backend.onnx.map_types import declared_text
 from gpufsa.backend.ort.cpu_model import CpuModel
 from gpufsa.backend.ort.library import import_onnxruntime
 from gpufsa.backend.ort.partition import Partition, partition
@@ -17,6 +16,7 @@ from gpufsa.core.graph import Graph, Layer
 from gpufsa.core.tensor import Tensor
 from gpufsa.core.types import DataType
 from gpufsa.layer_support.analysis import Analysis
+from gpufsa.layer_support.onnx_types import declared_text
 from gpufsa.layer_support.registry import Definition, Stepwise
 
 MAX_NAMED = 20

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 
 from gpufsa.core.types import DataType
 
@@ -34,7 +33,7 @@ def _array_over(address: int, shape: tuple[int, ...], dtype: Any) -> Any:
 def write_at(address: int, array: Any) -> None:
     dtype = DataType.from_numpy(array.dtype)
     if dtype.bits < 8:
-        packed = ir.Tensor(array).tobytes()
+        packed = onnx.numpy_helper.from_array(array).raw_data
         ctypes.memmove(address, packed, len(packed))
     else:
         array_at(address, array.shape, dtype)[...] = array

@@ -19,12 +19,13 @@ import onnx
 import onnx_ir as ir
 import onnx_ir.passes.common as passes
 
+from gpufsa.backend.onnx.editing import editable
 from gpufsa.backend.onnx.loader import Model
 from gpufsa.backend.session import InferenceSession
 from gpufsa.core.graph import Graph, Value
 from gpufsa.core.types import DataType
 from gpufsa.reports.difference import relative_error
-from gpufsa.reports.reference import Reference, to_proto
+from gpufsa.reports.reference import Reference, to_rewrite
 
 # Put before the names that the rewritten models add, to keep them apart from the model's own.
 _MARK = "gpufsa tap: "
@@ -68,7 +69,8 @@ class Taps:
         feeds: Mapping[str, Any],
         open_session: Callable[[onnx.ModelProto], InferenceSession],
     ) -> None:
-        self._graph, self._model, self._open_session = loaded.graph, loaded.ir, open_session
+        self._graph, self._open_session = loaded.graph, open_session
+        self._model = editable(to_rewrite(loaded, "Layers can be compared"))
         self.depths = _depths(loaded.graph, feeds)
         # What each side feeds. Once a value is cut from its readers, that side's result for it is fed too.
         self._our_feeds, self._their_feeds = dict(feeds), dict(feeds)
@@ -187,7 +189,7 @@ class Taps:
     def _with_outputs(self, outputs: Mapping[str, ir.Value]) -> onnx.ModelProto:
         self._model.graph.outputs.clear()
         self._model.graph.outputs.extend(outputs.values())
-        return to_proto(self._model, "Layers can be compared")
+        return ir.to_proto(self._model)
 
 
 def _exact_copy(tap: ir.Value, dtype: Any) -> ir.Node | None:

@@ -7,13 +7,14 @@ from typing import Any
 
 import onnx_ir as ir
 
+from gpufsa.backend.onnx.editing import editable
 from gpufsa.backend.onnx.files import ModelSource
 from gpufsa.backend.onnx.loader import load
 from gpufsa.core.errors import Error
 from gpufsa.core.graph import Graph
 from gpufsa.inputs.files import flattened
 from gpufsa.reports.difference import allows_bytes, difference
-from gpufsa.reports.reference import Reference, to_proto
+from gpufsa.reports.reference import Reference, to_rewrite
 from gpufsa.reports.text import counted, error, some
 
 # The accuracy_level that asks for float32.
@@ -64,8 +65,8 @@ def in_bytes(model: ModelSource, graph: Graph, feeds: Arrays, ours: Arrays, thei
 
 
 def _in_float32(model: ModelSource) -> Any:
-    loaded = load(model)
-    for node in loaded.ir.graph.all_nodes():
+    edited = editable(to_rewrite(load(model), "The accuracy_level can be changed"))
+    for node in edited.graph.all_nodes():
         if node.op_type == "MatMulNBits":
             node.attributes["accuracy_level"] = ir.AttrInt64("accuracy_level", _FLOAT32)
-    return to_proto(loaded.ir, "The accuracy_level can be changed")
+    return ir.to_proto(edited)

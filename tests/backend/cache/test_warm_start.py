@@ -24,7 +24,7 @@ import sys, numpy, gpufsa
 session = gpufsa.InferenceSession(sys.argv[1])
 feeds = gpufsa.read_inputs(sys.argv[1], shapes={"rows": (5,)})
 numpy.savez(sys.argv[2], y=session.run(None, feeds)[0], **feeds)
-unwanted = {"onnx", "onnx_ir", "jinja2", "gpufsa.workloads.compiler"}
+unwanted = {"onnx", "onnx_ir", "sympy", "jinja2", "gpufsa.workloads.compiler"}
 print(session.startup.cache_hit, *unwanted.intersection(sys.modules))
 """
 
@@ -50,6 +50,11 @@ def test_processes_share_a_cache_and_the_next_imports_no_planner(dense, path, tm
     assert start(path, results[3]).communicate()[0] == "True\n"
     for result in results:
         check_saved(dense, result)
+
+
+def test_a_cold_start_does_not_wait_for_sympy(path, tmp_path):
+    imported = start(path, tmp_path / "result.npz").communicate()[0].split()
+    assert sorted(imported) == ["False", "gpufsa.workloads.compiler", "jinja2", "onnx"]
 
 
 def test_a_warm_session_describes_its_model_and_serves_other_sizes(dense, path, device, monkeypatch):

@@ -1,15 +1,46 @@
-"""ONNX's map types, which classical models use and onnx-ir cannot hold.
+"""The types that ONNX declares for values, as messages and as onnxruntime spells them.
 
-A value of such a type has the element type of Python objects, so no device layer accepts it,
-and the last word of its `container` spells the map as onnxruntime does: "map(int64,tensor(float))".
+Classical models have maps. Such a value has the element type of Python objects, so no device layer
+accepts it, and the last word of its `container` spells the map: "map(int64,tensor(float))".
 """
 
 from __future__ import annotations
 
+from typing import Any
+
 import onnx
 
 from gpufsa.core.graph import Value
-from gpufsa.core.types import DataType
+from gpufsa.core.types import DataType, Dim
+
+
+def as_text(string: Any) -> str:
+    """One of a model's strings. Protobuf hands over bytes where it is not UTF-8."""
+    return string.decode(errors="backslashreplace") if isinstance(string, bytes) else string
+
+
+def declare(value: Value, kind: onnx.TypeProto) -> None:
+    """Give a value as much of a type and a shape as a declaration states."""
+    containers = []
+    while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        containers.append("seq" if field == "sequence_type" else "optional")
+        kind = getattr(kind, field).elem_type
+    if field == "map_type":
+        containers.append(type_text(kind))
+        value.dtype = DataType.STRING
+    elif field in ("tensor_type", "sparse_tensor_type"):
+        tensor = getattr(kind, field)
+        if tensor.elem_type:
+            value.dtype = DataType.from_onnx(tensor.elem_type)
+        if tensor.HasField("shape"):
+            value.shape = tuple(map(_dim, tensor.shape.dim))
+    value.container = " ".join(containers) or value.container
+
+
+def _dim(dim: Any) -> Dim:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return as_text(dim.dim_param) if dim.HasField("dim_param") else None
 
 
 def type_text(kind: onnx.TypeProto) -> str:
@@ -66,20 +97,3 @@ def declared_text(dtype: DataType | None, container: str) -> str:
     for word in reversed(words):
         text = f"{word}({text})"
     return text
-
-
-def without_maps(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
-    """The model with its map-typed values left undeclared, and their types by name."""
-    if not any("map(" in type_text(info.type) for info in _declarations(model)):
-        return model, {}
-    copy, hidden = onnx.ModelProto(), {}
-    copy.CopyFrom(model)
-    for info in _declarations(copy):
-        if "map(" in (text := type_text(info.type)):
-            hidden[info.name] = text
-            info.ClearField("type")
-    return copy, hidden
-
-
-def _declarations(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    return [*model.graph.input, *model.graph.output, *model.graph.value_info]
