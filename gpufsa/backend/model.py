@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gpufsa.backend.cache import keys
@@ -19,6 +19,7 @@ from gpufsa.core.target import Target
 # The loader is imported only where it is used: a model that the cache knows needs none of it.
 if TYPE_CHECKING:
     from gpufsa.backend.onnx.loader import Model
+    from gpufsa.layer_support.analysis import Analysis
 
 
 class Source:
@@ -33,6 +34,8 @@ class Source:
         self.name = str(self._files.path or "a model in memory")
         self._loaded: Model | None = None
         self._is_deferred = False
+        # By the device's name and driver.
+        self._analysed: dict[tuple[str, str], Analysis] = {}
         # The stamp and the digest of each data file.
         self._hashed: dict[str, tuple[Any, str]] = {}
         with self.phases("cache"):
@@ -47,13 +50,36 @@ class Source:
                     entry.save_outline(outline)
         self.inputs: tuple[Port, ...] = outline.inputs
 
+    def work_ahead(self, likely: Callable[[], Target]) -> Source:
+        """Do what need not wait for the probes of the device that will `likely` be used.
+
+        Probes decide how kernels are written, and not which layers can run.
+        """
+        self.digests()
+        if self._loaded is not None:  # The model is new, so it will be planned.
+            with self.phases("load"), collector_paused():
+                from gpufsa.backend.prepared import analysed, load_planner
+
+                target = likely()
+                self._analysed[target.name, target.driver] = analysed(self._loaded, target)
+                load_planner()
+        return self
+
+    def prepared(self, target: Target, fallback: bool) -> tuple[Graph, Interface]:
+        with self.phases("load"), collector_paused():
+            from gpufsa.backend.prepared import analysed, prepare
+
+            loaded, ahead = self.loaded(), self._analysed.pop((target.name, target.driver), None)
+            return prepare(loaded, ahead or analysed(loaded, target), fallback)
+
     def digests(self) -> list[str]:
         """Those of the model's files. There are none if the files alone do not decide what the model is."""
         if not self._digest:
             return []
         with self.phases("cache"):
             for location, data in sorted(self._files.data.items()):
-                self._hashed[location] = self._files.stamp(location), keys.data_digest(data)
+                if location not in self._hashed:
+                    self._hashed[location] = self._files.stamp(location), keys.data_digest(data)
         return [self._digest, *(digest for _, digest in self._hashed.values())]
 
     def check_data(self) -> None:
@@ -94,9 +120,6 @@ class Source:
         with self.phases("load"), collector_paused():
             from gpufsa.backend.prepared import interface_of
 
-            # A new model will be planned, and the device is probably still opening.
-            importlib.import_module("gpufsa.backend.stages.planner")
-
         return Outline(interface_of(loaded).inputs, tuple(self._files.data))
 
 
@@ -128,8 +151,5 @@ class SessionModel:
 
     def _prepare(self) -> tuple[Graph, Interface]:
         if self._prepared is None:
-            with self.source.phases("load"), collector_paused():
-                from gpufsa.backend.prepared import prepare
-
-                self._prepared = prepare(self.source.loaded(), self._target, self._fallback)
+            self._prepared = self.source.prepared(self._target, self._fallback)
         return self._prepared

@@ -14,10 +14,24 @@ from gpufsa.layer_support.analysis import Analysis
 from gpufsa.layer_support.onnx_types import declared_text
 
 
-def prepare(loaded: Model, target: Target, fallback: bool) -> tuple[Graph, Interface]:
+def analysed(loaded: Model, target: Target) -> Analysis:
+    """The status of each of a model's layers."""
+    analysis = Analysis(target, loaded.infer_types)
+    analysis.graph(loaded.graph)
+    return analysis
+
+
+def load_planner() -> None:
+    """Load the modules and the templates that every plan needs."""
+    from gpufsa.backend.stages import planner  # noqa: F401
+    from gpufsa.workloads.kernels.codegen.writer import helper_macros
+
+    helper_macros()
+
+
+def prepare(loaded: Model, analysis: Analysis, fallback: bool) -> tuple[Graph, Interface]:
     """With `fallback`, the graph has one layer in place of each partition that onnxruntime runs."""
-    graph, analysis = loaded.graph, Analysis(target, loaded.infer_types)
-    analysis.graph(graph)
+    graph = loaded.graph
     refused = [layer for layer in graph.layers if not analysis.statuses[layer]]
     reasons = [f"{layer}: {analysis.statuses[layer].reason}." for layer in refused]
     if refused and refused[0] in analysis.malformed:

@@ -19,6 +19,7 @@ from gpufsa.core.errors import InputError
 from gpufsa.core.graph import Graph
 from gpufsa.core.target import Precision
 from gpufsa.core.threads import in_parallel
+from gpufsa.opencl.discovery import open_device
 from gpufsa.workloads.factory import WorkloadFactory
 from gpufsa.workloads.runtime.random_keys import RandomKeys
 
@@ -51,13 +52,15 @@ class InferenceSession(OnnxruntimeMethods):
         cache: bool = True,
         sess_options: Any = None,
     ) -> None:
+        def open_model() -> Source:
+            source = Source(model, Cache.configured() if cache else None, sess_options)
+            return source.work_ahead(lambda: open_device(device).target)
+
+        def open_factory() -> WorkloadFactory:
+            return WorkloadFactory(device, precision, fusion, profiling=profiling, chains=chains)
+
         # On a first start, the driver builds its test kernel while the model loads.
-        source, factory = in_parallel(
-            [
-                lambda: Source(model, Cache.configured() if cache else None, sess_options),
-                lambda: WorkloadFactory(device, precision, fusion, profiling=profiling, chains=chains),
-            ]
-        )
+        source, factory = in_parallel([open_model, open_factory])
         self._factory: WorkloadFactory = factory
         self._sess_options = sess_options
         factory.workspace.random_keys = RandomKeys(seed)

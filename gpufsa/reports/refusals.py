@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gpufsa.backend.onnx.loader import Model
 from gpufsa.backend.ort.fallback import settled
+from gpufsa.backend.prepared import analysed
 from gpufsa.core.graph import Layer
 from gpufsa.core.target import Target
 from gpufsa.layer_support.analysis import Analysis
@@ -35,8 +36,7 @@ class Refusal:
 
 def verdicts(loaded: Model, target: Target) -> Analysis:
     """Each layer's status, as a session with fallback finds it."""
-    analysis = Analysis(target, loaded.infer_types)
-    analysis.graph(loaded.graph)
+    analysis = analysed(loaded, target)
     refused = [layer for layer in loaded.graph.layers if not analysis.statuses[layer]]
     return settled(loaded, analysis) if refused and refused[0] not in analysis.malformed else analysis
 

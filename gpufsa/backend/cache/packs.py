@@ -72,11 +72,7 @@ class Packs:
             with self._cache.reporting():
                 self._write(new, read)
         for own, _ in new:
-            if (
-                own not in self._keys
-                and self._places
-                and self._is_whole(key := data_digest(bytes_of(read(own))))
-            ):
+            if own not in self._keys and self._places and self._is_whole(key := _key(bytes_of(read(own)))):
                 self._keys[own] = key
         return self._keys
 
@@ -86,7 +82,7 @@ class Packs:
         with self._cache.writing(path, sum(round_up(w.nbytes, _PAGE) for w in weights)) as file:
             for own, _ in weights:
                 data = bytes_of(read(own))
-                key = keys[own] = data_digest(data)
+                key = keys[own] = _key(data)
                 if key not in places and not self._is_whole(key):
                     places[key] = Place(key, file.tell(), data.nbytes, _checksum(data))
                     file.write(data)
@@ -124,6 +120,14 @@ class Packs:
                 others = tuple(place for other, _, place in self._places.values() if other == path)
                 self._cache.write(path.with_suffix(".index"), Index(others))
         return key in self._checked
+
+
+def _key(data: Any) -> str:
+    """Keys only tell the weights of one model apart, so nobody gains by making two collide.
+
+    On a CPU with no instructions for either, SHA-1 takes half the time of SHA-256.
+    """
+    return data_digest(data, "sha1")
 
 
 def _checksum(data: Any) -> str:

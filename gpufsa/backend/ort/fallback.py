@@ -54,7 +54,7 @@ def split(loaded: Model, analysis: Analysis) -> Graph:
             layer = Layer(_FALLBACK.name, tuple(model.inputs), tuple(outputs), {"model": model})
             layer.domain, layer.source = _FALLBACK.domain, _FALLBACK
             layers.append(layer)
-    warnings.warn(announcement({layer: analysis.statuses[layer].reason for layer in refused}), stacklevel=7)
+    warnings.warn(announcement({layer: analysis.statuses[layer].reason for layer in refused}), stacklevel=8)
     return Graph(graph.inputs, graph.outputs, layers)
 
 

@@ -45,6 +45,11 @@ _templates.globals.update(lanes=c_types.lanes, ctype=c_types.register)
 _HOOKS = ("assign", "buffer", "element", "helper", "shared_function", "store", "vector_at")
 
 
+def helper_macros() -> jinja2.Template:
+    """The largest template, which is compiled when it is first asked for."""
+    return _templates.get_template("helpers.cl")
+
+
 def _add_helper(helpers: dict[str, str], macro: str, *arguments: Any) -> str:
     name, needed = _helper(macro, *arguments)
     helpers.update(needed)
@@ -55,9 +60,7 @@ def _add_helper(helpers: dict[str, str], macro: str, *arguments: Any) -> str:
 def _helper(macro: str, *arguments: Any) -> tuple[str, dict[str, str]]:
     """A helper's name, and its text after that of the helpers which it calls."""
     name, needed = "_".join(["fsa", macro, *map(str, arguments)]).lower(), dict[str, str]()
-    module = _templates.get_template("helpers.cl").make_module(
-        {"helper": functools.partial(_add_helper, needed)}
-    )
+    module = helper_macros().make_module({"helper": functools.partial(_add_helper, needed)})
     needed[name] = indented(getattr(module, macro)(name, *arguments))
     return name, needed
 
