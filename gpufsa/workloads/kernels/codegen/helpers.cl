@@ -208,24 +208,23 @@ float {{ name }}(uchar bits) {
 {% endif %}
 {% endmacro %}
 
-{# x = n ln 2 + r; a Taylor polynomial in r; and 2^n in two halves, so that both ends of the range work. #}
+{# x = n ln 2 + r; the result is 2^(n - 1), which unlike 2^n is always finite, times a Taylor polynomial in r. #}
 {% macro exp(name, width) %}
-{% set F, I = "float" ~ lanes(width), "int" ~ lanes(width) %}
+{% set F, U = "float" ~ lanes(width), "uint" ~ lanes(width) %}
 __attribute__((always_inline)) {{ F }} {{ name }}({{ F }} x) {
   x = x > 89.0f ? ({{ F }})(89.0f) : x;
-  x = x < -104.0f ? ({{ F }})(-104.0f) : x;
-  const {{ F }} rounded = x * 1.44269504f + 12582912.0f;
-  const {{ I }} n = as_{{ I }}(rounded) - 0x4b400000;
-  const {{ F }} steps = rounded - 12582912.0f;
-  {{ F }} r = steps * -0.693359375f + x;
-  r = steps * 2.12194440e-4f + r;
-  {{ F }} p = r * (1.0f / 5040) + 1.0f / 720;
-  {% for factorial in (120, 24, 6, 2, 1, 1) %}
-  p = p * r + 1.0f / {{ factorial }};
-  {% endfor %}
   // Results below the normal range become zero: denormal arithmetic is very slow.
-  const {{ I }} low = n < -125 ? ({{ I }})(-127) : n >> 1;
-  return p * as_{{ F }}((low + 127) << 23) * as_{{ F }}((n - (n >> 1) + 127) << 23);
+  x = x < -87.5f ? ({{ F }})(-87.5f) : x;
+  // Floats near 1.5 * 2^23 are whole, and with 126 more their last bits are the exponent of 2^(n - 1).
+  const {{ F }} rounded = x * 1.44269504f + 12583038.0f;
+  const {{ F }} n = rounded - 12583038.0f;
+  {{ F }} r = n * -0.693359375f + x;
+  r = n * 2.12194440e-4f + r;
+  {{ F }} twice = r * (2.0f / 5040) + 2.0f / 720;
+  {% for factorial in (120, 24, 6, 2, 1, 1) %}
+  twice = twice * r + 2.0f / {{ factorial }};
+  {% endfor %}
+  return twice * as_{{ F }}(as_{{ U }}(rounded) << 23);
 }
 {% endmacro %}
 
