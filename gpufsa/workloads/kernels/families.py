@@ -34,6 +34,7 @@ from gpufsa.workloads.kernels.maps import (
 )
 from gpufsa.workloads.kernels.maps.work import MapWork
 from gpufsa.workloads.kernels.matmul import (
+    grouped_cpu,
     matmul_cpu,
     matmul_direct,
     matmul_gpu,
@@ -64,6 +65,7 @@ FAMILIES: tuple[Family, ...] = (
     matmul_direct.IMAGE,
     matmul_direct.FAMILY,
     winograd_cpu.FAMILY,
+    grouped_cpu.FAMILY,
     thin_cpu.FAMILY,
     matmul_cpu.FAMILY,
     matvec_gpu.SUB_GROUP,

@@ -57,10 +57,14 @@ def planned_sizes(work: MatmulWork) -> tuple[int, int, int, int]:
     return batches, m if isinstance(work.rows, int) else ANY_ROWS, n, k
 
 
+def registers(width: int) -> int:
+    """The vector registers of a CPU with so many lanes."""
+    return 32 if width == 16 else 16
+
+
 def register_tiles(width: int) -> list[tuple[int, int]]:
     """The rows and vectors whose sums fit in the registers, beside a row of b and an element of a."""
-    registers = 32 if width == 16 else 16
-    return [(r, v) for v in (1, 2, 3, 4) for r in range(1, 13) if (r + 1) * v + 1 <= registers]
+    return [(r, v) for v in (1, 2, 3, 4) for r in range(1, 13) if (r + 1) * v + 1 <= registers(width)]
 
 
 def _cycles(blocking: CacheBlocking, rows: int, vectors: int) -> float:
