@@ -28,6 +28,8 @@ from gpufsa.layer_support.tools import (
 
 # A longer transform is split into shorter ones, since its matrix grows with the square.
 DIRECT_LENGTH = 1024
+# A factor that most lengths in use have, dynamic ones too, and the length from which splitting it off pays.
+RADIX, RADIX_LENGTH = 16, 512
 # From signals, the length, the number of bins, the exponent's sign and the parts of a result.
 Transform = Callable[[Tensor, Size, Size, int, int], Tensor]
 
@@ -112,16 +114,19 @@ def _chirped(x: Tensor, length: Size, bins: Size, sign: int, parts: int) -> Tens
     return _times(transformed(_times(spectra, response), 1), chirp(bins), parts)
 
 
+def _first_factor(length: Size) -> int:
+    """The length of the shorter transforms that one is split into, or 1."""
+    if isinstance(length, int) and length > DIRECT_LENGTH:
+        return max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
+    return RADIX if length >= RADIX_LENGTH and length % RADIX == 0 and length <= RADIX * DIRECT_LENGTH else 1
+
+
 def _transform(x: Tensor, length: Size, bins: Size, sign: int, parts: int = 2) -> Tensor:
     """The first `bins` outputs for signals along the last axis but one, cut or padded to `length`."""
-    if length <= DIRECT_LENGTH:
-        return _direct(x, length, bins, sign, parts)
-    if isinstance(length, int):
-        short = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
-        if short > 1:
-            whole = _factored(x, short, length // short, sign, parts, _transform)
-            return Map((*x.shape[:-2], bins, parts), whole.__getitem__)
-    return _chirped(x, length, bins, sign, parts)
+    if (short := _first_factor(length)) > 1:
+        whole = _factored(x, short, length // short, sign, parts, _transform)
+        return Map((*x.shape[:-2], bins, parts), whole.__getitem__)
+    return (_direct if length <= DIRECT_LENGTH else _chirped)(x, length, bins, sign, parts)
 
 
 def _mirrored(x: Tensor, length: Size) -> Tensor:

@@ -110,10 +110,23 @@ def test_transforms_of_a_dynamic_length(device):
     model = Model()
     model.add("DFT", model.input(floats(3, 1025, 2), [3, "length", 2]))
     session = model.session(device=device)
-    for length in (1025, 1058, 1500, 37, 1024):
+    for length in (1025, 1058, 1500, 37, 1024, 512, 520, 2000, 496):
         x = floats(3, length, 2)
         (y,) = session.run(None, {"x0": x})
         np.testing.assert_allclose(y @ [1, 1j], np.fft.fft(x @ [1, 1j]), atol=3e-4)
+
+
+@pytest.mark.parametrize("declared", [528, "length"])
+def test_one_sided_inverse_and_padded_transforms_that_split(declared):
+    model, signal = Model(), floats(2, 528, 1)
+    x = model.input(signal, [2, declared, 1])
+    model.add("DFT", x, onesided=1)
+    model.add("DFT", x, inverse=1)
+    model.add("DFT", x, np.int64(640))
+    real = signal[..., 0]
+    wanted = np.fft.rfft(real), np.fft.ifft(real), np.fft.fft(real, 640)
+    for result, spectrum in zip(model.session().run(None, model.feeds), wanted, strict=True):
+        np.testing.assert_allclose(result @ [1, 1j], spectrum, atol=1e-4)
 
 
 def test_losses_keep_small_probabilities():
