@@ -135,9 +135,12 @@ for (int first_k = 0; first_k < K; first_k += KC) {
     {% if weights is none %}
     for (int v = 0; v < NV; ++v) {
       const int nv = panel * NV + v;
-      for (int j = 0; j < depth; ++j) {
-        const int k = first_k + j;
-        {{ assign("packed_b[j][v]", kernel.b, kernel.width) }}
+      {% set taps = kernel.b_run | length %}
+      for (int j = 0; j < depth; j += {{ taps }}) {
+        const int kv = (first_k + j) / {{ taps }};
+        {% for b in kernel.b_run %}
+        {{ assign("packed_b[j + %d][v]" % loop.index0, b, kernel.width) }}
+        {% endfor %}
       }
     }
     {% endif %}

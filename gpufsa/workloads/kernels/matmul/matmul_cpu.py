@@ -230,9 +230,12 @@ class MatmulCpu(MatmulKernel):
     def _n(self) -> Size:
         return var("nv", self.panels * self.schedule.vectors) * self.width + lane(self.width)
 
-    @property
-    def b(self) -> Expr:
-        return self.work.b(self.batch, self._n, var("k", self.work.depth))
+    @cached_property
+    def b_run(self) -> list[Expr]:
+        """The vectors of run `kv` of the depth, in the columns of vector `nv`."""
+        taps = packed_taps(self.work)
+        k = var("kv", self.work.depth // taps) * taps
+        return [self.work.b(self.batch, self._n, k + u) for u in range(taps)]
 
     @property
     def result(self) -> Store:

@@ -5,30 +5,27 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpufsa.core import expr
+from gpufsa.core.division import smaller
 from gpufsa.core.rewrite import Rewriter
-from gpufsa.core.sizes import Index, Size, Var, hint, round_up
-from gpufsa.workloads.kernels.family import Family, Kernel, Store
+from gpufsa.core.sizes import Index, Var, ceil_div, guard, hint
+from gpufsa.workloads.kernels.family import Family, Kernel
 from gpufsa.workloads.kernels.matmul import matmul_cpu
 from gpufsa.workloads.kernels.matmul.work import MatmulWork, Rearranged
 from gpufsa.workloads.kernels.space import Space
 
 
 class Transposed(Rearranged):
-    """The same work, with pixels for columns. Each line of them is padded to whole vectors."""
+    """The same work, with pixels for columns. The last vector of each line overlaps the one before."""
 
     def __init__(self, work: MatmulWork) -> None:
-        old = work.matmul
+        old, width = work.matmul, work.target.vector_width
         *lines, x = old.m
-        padded = Var(round_up(x.extent, work.target.vector_width))
-        along, self._inside = Rewriter({x: Index.of(padded)}), expr.as_expr(Index.of(padded) < x.extent)
-        pixels = expr.select(self._inside, along(old.a), 0)
-        matmul = replace(old, m=old.n, n=[*lines, padded], a=old.b, b=pixels, total=along(old.total))
+        guard(x.extent >= width)
+        vector, lane = Var(ceil_div(x.extent, width)), Var(width)
+        along = Rewriter({x: smaller(Index.of(vector) * width, x.extent - width) + Index.of(lane)})
+        pixels, total = along(old.a), along(old.total)
+        matmul = replace(old, m=old.n, n=[*lines, vector, lane], a=old.b, b=pixels, total=total)
         super().__init__(work, matmul, along)
-
-    def store(self, batch: Size, m: Size, n: Size) -> Store:
-        store = super().store(batch, m, n)
-        return store._replace(guard=store.guard & self.matmul.at(self._inside, n=n))
 
 
 def _suits(work: MatmulWork) -> bool:
