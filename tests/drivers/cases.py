@@ -48,6 +48,12 @@ def thin_convolution(m):
 
 
 @case
+def narrow_groups(m):
+    image = m.add("Transpose", m.add("Abs", m.input(floats(1, 3, 5, 12), [1, 3, "w", 12])), perm=[0, 3, 1, 2])
+    m.add("Conv", image, floats(12, 4, 3, 3), group=3, pads=[1] * 4)
+
+
+@case
 def large_transpose(m):
     m.add("Transpose", m.input(floats(1001, 35), ["n", 35]))
 

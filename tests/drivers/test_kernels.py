@@ -31,7 +31,7 @@ TARGETS = {
 
 
 # Cases that are too slow to simulate with every schedule of a GPU.
-FOR_CPUS = {"winograd", "thin_convolution"}
+FOR_CPUS = {"winograd", "thin_convolution", "narrow_groups"}
 
 
 def run_checked(model, target, position=0, tolerance=1e-4, **options):

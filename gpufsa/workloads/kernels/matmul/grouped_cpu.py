@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from gpufsa.core.division import smaller, unflatten
 from gpufsa.core.expr import Expr
-from gpufsa.core.rewrite import Rewriter, loads, substitute
+from gpufsa.core.rewrite import Rewriter, substitute
 from gpufsa.core.sizes import Index, Size, Var, ceil_div, hint
 from gpufsa.core.tensor import Constant
 from gpufsa.workloads.fusion.groups import Matmul
@@ -60,14 +60,10 @@ class Diagonals(Rearranged):
 def _suits(work: MatmulWork) -> bool:
     """Whether groups have as many filters as channels, and several of them lie side by side in a vector."""
     matmul, width = work.matmul, work.target.vector_width
-    if work.profile.blocking is None or not (work.constant_b and matmul.batch and matmul.k):
+    if work.profile.blocking is None or not work.has_adjacent_groups:
         return False
     channels, groups = hint(matmul.k[-1].extent), hint(matmul.batch[-1].extent)
-    if len(matmul.n) != 1 or work.columns != channels or not work.runs_along("a", "k"):
-        return False
-    reads = (load for load in loads(matmul.a) if not load.attr.constant)
-    adjacent = all(work.storage.stride(load, matmul.batch[-1]) == channels for load in reads)
-    return adjacent and width % channels == 0 and channels < width <= groups * channels
+    return work.columns == channels and width % channels == 0 and channels < width <= groups * channels
 
 
 def _most_rows(work: MatmulWork) -> int:

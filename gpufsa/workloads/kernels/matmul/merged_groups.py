@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from gpufsa.core import expr
 from gpufsa.core.division import unflatten
-from gpufsa.core.rewrite import Rewriter, loads, substitute
+from gpufsa.core.rewrite import Rewriter, substitute
 from gpufsa.core.sizes import Index, Var, hint
 from gpufsa.workloads.fusion.groups import Matmul
 from gpufsa.workloads.kernels.family import Family, Kernel
@@ -24,15 +24,9 @@ COLUMNS = 32
 
 def _groups_to_merge(work: MatmulWork) -> int:
     """As many as fill a tile, if their channels lie side by side."""
-    matmul = work.matmul
-    if work.context.precision == "fp32" or not (work.constant_b and matmul.batch and matmul.k):
+    if work.context.precision == "fp32" or not work.has_adjacent_groups:
         return 1
-    if len(matmul.n) != 1 or not work.runs_along("a", "k"):
-        return 1
-    groups, channels = hint(matmul.batch[-1].extent), hint(matmul.k[-1].extent)
-    reads = (load for load in loads(matmul.a) if not load.attr.constant)
-    if any(work.storage.stride(load, matmul.batch[-1]) != channels for load in reads):
-        return 1
+    groups = hint(work.matmul.batch[-1].extent)
     return max((n for n in range(1, COLUMNS // hint(work.columns) + 1) if groups % n == 0), default=1)
 
 

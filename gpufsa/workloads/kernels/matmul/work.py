@@ -61,6 +61,15 @@ class MatmulWork(Work):
         last = getattr(self.matmul, axes)[-1:]
         return bool(last) and self.storage.is_contiguous(getattr(self.matmul, operand), last[0])
 
+    @property
+    def has_adjacent_groups(self) -> bool:
+        """Whether this is a grouped convolution in whose input each pixel's channels lie side by side."""
+        matmul = self.matmul
+        if not (self.constant_b and matmul.batch and len(matmul.n) == 1 and self.runs_along("a", "k")):
+            return False
+        reads = (load for load in loads(matmul.a) if not load.attr.constant)
+        return all(self.storage.stride(load, matmul.batch[-1]) == hint(matmul.k[-1].extent) for load in reads)
+
     def run_length(self, operand: str, axes: str, most: int) -> int:
         """The widest vector, up to `most`, that an operand can be read in along some axes."""
         if not self.runs_along(operand, axes):
