@@ -39,6 +39,10 @@ class Maps:
     steps_per_item: int = 4
     # The most of those vectors that are written out, so that their loads are in flight together.
     unrolled_steps: int = 0
+    # The vectors from which a row is long: a core's own look-ahead no longer hides its passes' waits.
+    long_row: int | None = None
+    # The most elements of a long row that is fetched ahead. Three such rows share a core's cache.
+    fetched_row: int = 1 << 16
 
 
 @dataclass(frozen=True)

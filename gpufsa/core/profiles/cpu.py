@@ -23,7 +23,7 @@ CPU = DeviceProfile(
     # PoCL builds under one lock, and each program has a fixed cost.
     parallel_builds=1,
     compiles_at_launch=True,
-    maps=Maps(run=256, vectors_across_rows=True, tiled_windows=8, large_transpose=1 << 15),
+    maps=Maps(run=256, vectors_across_rows=True, tiled_windows=8, large_transpose=1 << 15, long_row=128),
     routines=Routines(
         claims_per_item=4096,
         # Two cores then seldom write to one cache line.

@@ -32,6 +32,9 @@ const int row = min(wanted, ROWS - 1);
 {
   {{ assign(ctype(dtype, pass.width) ~ " partial", pass.start, pass.width) }}
   {% call each_step("STEPS%d" % loop.index0) %}
+  {% for tensor, offset in kernel.fetched_ahead(pass) %}
+  {{ assign("%s((size_t)%s + sizeof(%s) * (size_t)({}))" % (helper("fetch_ahead"), buffer(tensor), element(tensor)), offset) }}
+  {% endfor %}
   {{ assign("partial", pass.accumulated, pass.width) }}
   {% endcall %}
   {{ assign(pass.name, pass.result, width) }}

@@ -14,13 +14,14 @@ from typing import NamedTuple
 from gpufsa.core import expr
 from gpufsa.core.expr import Expr
 from gpufsa.core.rewrite import Rewriter, loads, operands_first, substitute
-from gpufsa.core.sizes import Index, Size, ceil_div, hint, product
+from gpufsa.core.sizes import Index, Size, Var, ceil_div, hint, product, same
 from gpufsa.core.target import WARP
+from gpufsa.core.tensor import Tensor
 from gpufsa.workloads.fusion.folding import tabulate_constants
 from gpufsa.workloads.fusion.groups import Group, extents, points, spread, variables
 from gpufsa.workloads.kernels.codegen import c_types
 from gpufsa.workloads.kernels.codegen.early_loads import EarlyLoad, with_early_loads
-from gpufsa.workloads.kernels.codegen.lanes import lane, lane_of, width_of
+from gpufsa.workloads.kernels.codegen.lanes import lane, lane_of, run_start, width_of
 from gpufsa.workloads.kernels.family import Context, Family, Kernel, LocalArray, Store, single, var
 from gpufsa.workloads.kernels.maps.work import MapWork, sliding_taps, storage_axes
 from gpufsa.workloads.kernels.space import Space, doublings
@@ -51,6 +52,7 @@ class Pass:
     width: int
     lane: Size
     across_rows: bool = False
+    is_long: bool = False
 
     @property
     def result_width(self) -> int:
@@ -67,7 +69,12 @@ class Pass:
     @property
     def accumulated(self) -> Expr:
         """The vector `partial`, combined with the term."""
-        return self.combined(self.term, expr.named("partial", self.term.dtype, self.lane))
+        term, partial = self.term, expr.named("partial", self.term.dtype, self.lane)
+        if not (self.is_long and self.kind in ("max", "min") and term.dtype.is_float):
+            return self.combined(term, partial)
+        # With the test for NaN apart, each step waits for a single instruction of the step before.
+        beats = term > partial if self.kind == "max" else term < partial
+        return expr.where(expr.apply("isnan", term), math.nan, expr.where(beats, term, partial))
 
     @property
     def result(self) -> Expr:
@@ -121,6 +128,11 @@ def space(work: MapWork) -> Space:
     return Space(
         Schedule, [sizes, (1,) if work.profile.maps.vectors_across_rows else doublings(1, sizes[-1])]
     )
+
+
+def _is_known_at_a_step(offset: Index) -> bool:
+    """Whether an offset needs no load, and no variable of a loop within the term."""
+    return not offset.from_data and all(v.name for v in offset.free if isinstance(v, Var))
 
 
 class Loops(NamedTuple):
@@ -193,7 +205,9 @@ class Reduction(Kernel):
         position = var("step", steps) * width + within
         term = substitute(term, spread(summed, position))
         term = expr.select(position < length, term, expr.identity(e.attr[0], e.dtype))
-        return Pass(name, e.attr[0], term, steps, width, within)
+        long_row = self.work.profile.maps.long_row
+        is_long = long_row is not None and hint(steps) >= long_row
+        return Pass(name, e.attr[0], term, steps, width, within, is_long=is_long)
 
     @cached_property
     def row_threads(self) -> int:
@@ -246,6 +260,23 @@ class Reduction(Kernel):
         if is_short and hint(loops.rows) < maps.rows_per_unit * self.work.target.cores:
             return with_early_loads(loops.result, "[turn]")
         return [], loops.result
+
+    def fetched_ahead(self, current: Pass) -> list[tuple[Tensor, Size]]:
+        """The tensors and offsets that a step of a pass asks the caches for.
+
+        A second pass over a long row finds it in the cache, which leaves memory idle. So it fetches the
+        row's output and the next row's input.
+        """
+        loops, length = self.loops, current.steps * current.width
+        is_second = any(current is second for second in loops.passes[1:2])
+        if not (is_second and current.is_long and hint(length) <= self.work.profile.maps.fetched_row):
+            return []
+        offset, result = self.work.storage.offset, loops.result
+        read = (load for load in loads(current.term) if not load.attr.constant)
+        ahead = [(load.attr, offset(load.attr, load.args) + length) for load in read]
+        ahead += [(result.tensor, offset(result.tensor, result.at))] * same(loops.vectors, current.steps)
+        starts = ((tensor, run_start(at)) for tensor, at in ahead if lane_of(at))
+        return [(tensor, at) for tensor, at in starts if isinstance(at, Index) and _is_known_at_a_step(at)]
 
     def is_written_out(self, steps: Size) -> bool:
         """Whether a loop over so many steps of a row is unrolled, so that passes can share their loads."""
