@@ -33,12 +33,12 @@ def text_digest(*parts: Any) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def data_digest(data: Any, algorithm: str = "sha256") -> str:
+def data_digest(data: Any) -> str:
     """The digest of some bytes. Large ones are hashed in pieces, on all cores."""
     view = memoryview(data)
 
     def piece(start: int) -> bytes:
-        digest = hashlib.new(algorithm, view[start : start + _PIECE], usedforsecurity=False).digest()
+        digest = hashlib.sha256(view[start : start + _PIECE]).digest()
         if isinstance(data, memoryview):
             release_pages(data, start, _PIECE)
         return digest

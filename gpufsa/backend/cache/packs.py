@@ -7,9 +7,10 @@ digest of their bytes, so the programs of a model share them whichever process p
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import mmap
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ from gpufsa.workloads.runtime.program import Weights
 
 # Drivers use host memory in place only if it is aligned like this.
 _PAGE = 4096
+# So many bytes stay in a core's cache while they are gathered, hashed and written.
+_PIECE = 1 << 19
 
 
 class Place(NamedTuple):
@@ -72,24 +75,26 @@ class Packs:
             with self._cache.reporting():
                 self._write(new, read)
         for own, _ in new:
-            if own not in self._keys and self._places and self._is_whole(key := _key(bytes_of(read(own)))):
+            if own not in self._keys and self._places and self._is_whole(key := _key(read(own))):
                 self._keys[own] = key
         return self._keys
 
     def _write(self, weights: Sequence[Weights], read: Callable[[str], Any]) -> None:
-        """Pack weights into a new file, one at a time."""
-        path, places, keys = self._folder / f"{secrets.token_hex(8)}.weights", dict[str, Place](), {}
+        """Pack weights into a new file, one at a time. The next overwrites any that proves to be known."""
+        path, spans, keys = self._folder / f"{secrets.token_hex(8)}.weights", dict[str, tuple[int, int]](), {}
         with self._cache.writing(path, sum(round_up(w.nbytes, _PAGE) for w in weights)) as file:
             for own, _ in weights:
-                data = bytes_of(read(own))
-                key = keys[own] = _key(data)
-                if key not in places and not self._is_whole(key):
-                    places[key] = Place(key, file.tell(), data.nbytes, _checksum(data))
-                    file.write(data)
-                    file.write(bytes(-data.nbytes % _PAGE))
-        if places:
-            self._map(path, index := Index(tuple(places.values())))
-            self._checked.update(places)
+                start = file.tell()
+                key = keys[own] = _key(read(own), file.write)
+                if key in spans or self._is_whole(key):
+                    file.seek(start)
+                else:
+                    spans[key] = start, file.tell() - start
+                    file.write(bytes(-file.tell() % _PAGE))
+            file.truncate()
+        if spans:
+            self._map(path, index := _index(path, spans))
+            self._checked.update(spans)
             self._cache.write(path.with_suffix(".index"), index)
         else:
             path.unlink()
@@ -122,12 +127,36 @@ class Packs:
         return key in self._checked
 
 
-def _key(data: Any) -> str:
-    """Keys only tell the weights of one model apart, so nobody gains by making two collide.
+def _key(array: Any, write: Callable[[Any], object] = len) -> str:
+    """The digest of an array's bytes, which `write` is given on the way.
 
-    On a CPU with no instructions for either, SHA-1 takes half the time of SHA-256.
+    Keys only tell the weights of one model apart, so nobody gains by making two collide. On a CPU with no
+    instructions for either, SHA-1 takes half the time of SHA-256.
     """
-    return data_digest(data, "sha1")
+    digest = hashlib.sha1(usedforsecurity=False)
+    for piece in _pieces(array):
+        digest.update(piece)
+        write(piece)
+    return digest.hexdigest()
+
+
+def _pieces(array: Any) -> Iterator[Any]:
+    """An array's bytes in row-major order. Packing mostly gives a view, which is thus never copied whole."""
+    if array.nbytes <= _PIECE:
+        yield bytes_of(array)
+        return
+    rows = _PIECE // array[0].nbytes
+    for part in (array[i : i + rows] for i in range(0, len(array), rows)) if rows else array:
+        yield from _pieces(part)
+
+
+def _index(path: Path, spans: Mapping[str, tuple[int, int]]) -> Index:
+    """That of a new pack, from the offset and the length of each key's bytes."""
+    pack, places = contents(path, mapped_from=1), []
+    for key, (offset, nbytes) in spans.items():
+        places.append(Place(key, offset, nbytes, _checksum(np.frombuffer(pack, np.uint8, nbytes, offset))))
+        release_pages(pack)
+    return Index(tuple(places))
 
 
 def _checksum(data: Any) -> str:
