@@ -37,8 +37,9 @@ from gpufsa.workloads.options import Options
 from gpufsa.workloads.planning.describe import Describer
 from gpufsa.workloads.planning.plan import Plan, make_plan
 
-# Python, NumPy and a driver with its compiler. It was measured with PoCL, and other drivers' figures differ.
-PROCESS_BYTES = 160_000_000
+# Python, NumPy and a driver with its compiler. With PoCL that is 95 to 160 MB, according to how much of the
+# driver's library the system maps at each page fault. Other drivers' figures differ.
+PROCESS_BYTES = 120_000_000
 
 
 @dataclass(frozen=True)
