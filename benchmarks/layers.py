@@ -33,6 +33,13 @@ def _convolution(shape: tuple[int, ...], filters: tuple[int, ...], **attributes:
     return lambda m: m.add("Conv", m.input(floats(*shape)), floats(*filters), pads=pads, **attributes)
 
 
+def _narrow_groups(m: Model) -> None:
+    """The first convolution leaves the channels last, as within a ResNeXt."""
+    x = m.add("Relu", m.add("Conv", m.input(floats(1, 16, 56, 56)), floats(128, 16, 1, 1)))
+    x = m.add("Relu", m.add("Conv", x, floats(128, 4, 3, 3), group=32, pads=[1] * 4))
+    m.add("Conv", x, floats(16, 128, 1, 1))
+
+
 def _fourier(length: int, declared: int | str) -> Callable[..., Any]:
     return lambda m: m.add("DFT", m.input(floats(64, length, 1), [64, declared, 1]))
 
@@ -50,10 +57,12 @@ LAYERS: dict[str, Callable[[Model], Any]] = {
     ),
     "groups of two channels": _convolution((1, 128, 56, 56), (128, 2, 3, 3), group=64),
     "groups of four channels": _convolution((1, 128, 56, 56), (128, 4, 3, 3), group=32),
+    "groups of four between 1x1 convolutions": _narrow_groups,
     "depthwise multiplier": _convolution((1, 64, 56, 56), (128, 1, 3, 3), group=64),
     "thin convolution": _convolution((1, 4, 256, 256), (4, 4, 3, 3)),
     "tiny batched products": lambda m: m.add("MatMul", *(m.input(floats(50_000, 4, 4)) for _ in range(2))),
     "LogSoftmax": lambda m: m.add("LogSoftmax", m.input(floats(128, 32_000))),
+    "Softmax": lambda m: m.add("Softmax", m.input(floats(128, 32_000))),
     "TopK": lambda m: m.add("TopK", m.input(floats(8, 128_000)), [40], outputs=2),
     "DFT of a prime length": _fourier(1009, 1009),
     "DFT of a dynamic length": _fourier(1024, "length"),
@@ -86,7 +95,7 @@ def main() -> int:
     for name in (name for name in LAYERS if any(part in name for part in options.names or [""])):
         rows.append(row := measure(name))
         ours, theirs = row["gpufsa"], row["onnxruntime"]
-        print(f"{name:28} {ours:8.2f} / {theirs:8.2f} = {ours / theirs:5.2f}, error {row['error']:.0e}")
+        print(f"{name:40} {ours:8.2f} / {theirs:8.2f} = {ours / theirs:5.2f}, error {row['error']:.0e}")
     if options.json:
         options.json.write_text(json.dumps({"version": 1, "rows": rows}))
     return any(not row["error"] <= 10 * TOLERANCES["fp32"] for row in rows)
