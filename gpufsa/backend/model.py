@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Source:
-    """What can be known of a model without a device.
+    """A model's files, and what can be known of it before a device has been probed.
 
     `sess_options` are onnxruntime's, which may replace weights and fix sizes.
     """

@@ -1,4 +1,4 @@
-"""The types that ONNX declares for values, as messages and as onnxruntime spells them.
+"""The types that ONNX declares for values, as messages and as onnxruntime spells them, and their bytes.
 
 Classical models have maps. Such a value has the element type of Python objects, so no device layer
 accepts it, and the last word of its `container` spells the map: "map(int64,tensor(float))".
@@ -6,8 +6,11 @@ accepts it, and the last word of its `container` spells the map: "map(int64,tens
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from gpufsa.core.graph import Value
@@ -41,6 +44,20 @@ def _dim(dim: Any) -> Dim:
     if dim.HasField("dim_value"):
         return dim.dim_value if dim.dim_value >= 0 else None
     return as_text(dim.dim_param) if dim.HasField("dim_param") else None
+
+
+def raw_length(dtype: DataType, shape: Sequence[int]) -> int:
+    """The bytes of a tensor as ONNX stores it: types narrower than a byte are packed."""
+    return -(-math.prod(shape) * dtype.bits // 8)
+
+
+def from_raw_data(data: bytes | memoryview, dtype: DataType, shape: Sequence[int]) -> Any:
+    """A view of such bytes, or for a packed type a copy."""
+    if dtype.bits < 8:
+        return onnx.numpy_helper.to_array(
+            onnx.TensorProto(data_type=dtype.code, dims=shape, raw_data=bytes(data))
+        )
+    return np.frombuffer(data, dtype.numpy).reshape(shape)
 
 
 def type_text(kind: onnx.TypeProto) -> str:
@@ -79,15 +96,8 @@ def _code(name: str) -> int:
 
 def declare_text(value: Value, text: str) -> None:
     """Give a value a type that is spelled as onnxruntime does."""
-    containers = []
-    while text.startswith(("seq(", "optional(")):
-        outer, _, text = text[:-1].partition("(")
-        containers.append(outer)
-    if text.startswith("map("):
-        value.dtype, value.container = DataType.STRING, " ".join([*containers, text])
-    else:
-        value.dtype = DataType.from_onnx(parse_type(text).tensor_type.elem_type)
-        value.container = " ".join(containers)
+    value.container = ""
+    declare(value, parse_type(text))
 
 
 def declared_text(dtype: DataType | None, container: str) -> str:

@@ -127,7 +127,7 @@ class Packs:
         return key in self._checked
 
 
-def _key(array: Any, write: Callable[[Any], object] = len) -> str:
+def _key(array: Any, write: Callable[[Any], object] = lambda piece: None) -> str:
     """The digest of an array's bytes, which `write` is given on the way.
 
     Keys only tell the weights of one model apart, so nobody gains by making two collide. On a CPU with no

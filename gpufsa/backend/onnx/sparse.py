@@ -3,26 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from gpufsa.backend.onnx.structure import bodies
 from gpufsa.core.errors import ModelError
 
 # A dense tensor has to fit a protobuf message.
 MAX_BYTES = 2**31 - 1
-
-
-def _bodies(model: onnx.ModelProto) -> Iterator[Any]:
-    """The graph, the functions, and every graph inside them."""
-    pending: list[Any] = [model.graph, *model.functions]
-    while pending:
-        body = pending.pop()
-        yield body
-        pending += (a.g for node in body.node for a in node.attribute if a.HasField("g"))
 
 
 def _sparse_values(body: Any) -> list[onnx.AttributeProto]:
@@ -50,11 +41,12 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
 
 def densified(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model itself, or a copy if it has sparse tensors."""
-    if not any(getattr(body, "sparse_initializer", ()) or _sparse_values(body) for body in _bodies(model)):
+    every = bodies(model.graph, *model.functions)
+    if not any(getattr(body, "sparse_initializer", ()) or _sparse_values(body) for body in every):
         return model
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
-    for body in _bodies(copy):
+    for body in bodies(copy.graph, *copy.functions):
         for attribute in _sparse_values(body):
             attribute.CopyFrom(onnx.helper.make_attribute("value", _dense(attribute.sparse_tensor)))
         if isinstance(body, onnx.GraphProto):

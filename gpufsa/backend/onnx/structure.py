@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import heapq
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import onnx
@@ -57,6 +57,14 @@ def _check_fields(node: onnx.NodeProto) -> None:
     for attribute in node.attribute:
         if not attribute.type and not attribute.ref_attr_name:
             raise ModelError(f"{node.op_type} {node.name!r}: the attribute {attribute.name!r} has no type.")
+
+
+def bodies(*roots: Any) -> Iterator[Any]:
+    """Some graphs or functions, each followed by every graph inside it."""
+    for body in roots:
+        yield body
+        for node in body.node:
+            yield from bodies(*_subgraphs(node))
 
 
 def _subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,12 +10,13 @@ import onnx
 from onnx import TensorProto
 
 from gpufsa.backend.onnx.files import ModelFiles
+from gpufsa.backend.onnx.structure import bodies
 from gpufsa.core.errors import Error, ModelError
 from gpufsa.core.files import release_pages
 from gpufsa.core.tensor import Constant
 from gpufsa.core.types import DataType
 from gpufsa.layer_support.onnx_graphs import constant_from
-from gpufsa.layer_support.onnx_types import as_text
+from gpufsa.layer_support.onnx_types import as_text, from_raw_data, raw_length
 
 
 class Weights:
@@ -65,8 +65,8 @@ class Weights:
             return lambda: strings
         if tensor.HasField("raw_data"):
             _check_length(tensor, len(tensor.raw_data))
-            return lambda: _from_bytes(tensor.raw_data, dtype, shape)
-        onnx.numpy_helper.to_array(tensor)
+            return lambda: from_raw_data(tensor.raw_data, dtype, shape)
+        onnx.numpy_helper.to_array(tensor)  # This checks it. Keeping the result would hold it twice.
         return lambda: onnx.numpy_helper.to_array(tensor)
 
     def _external(self, tensor: TensorProto) -> tuple[memoryview, memoryview]:
@@ -86,17 +86,14 @@ class Weights:
 
 def tensors(graph: onnx.GraphProto) -> Iterator[TensorProto]:
     """The initializers and the tensors in attributes, of a graph and its subgraphs."""
-    yield from graph.initializer
-    for attribute in (a for node in graph.node for a in node.attribute):
-        if attribute.HasField("t"):
-            yield attribute.t
-        if attribute.HasField("g"):
-            yield from tensors(attribute.g)
+    for body in bodies(graph):
+        yield from body.initializer
+        yield from (a.t for node in body.node for a in node.attribute if a.HasField("t"))
 
 
 def nbytes(tensor: TensorProto) -> int:
-    """What a tensor's shape and type take, with types narrower than a byte packed."""
-    return -(-math.prod(tensor.dims) * DataType.from_onnx(tensor.data_type).bits // 8)
+    """What a tensor's shape and type take."""
+    return raw_length(DataType.from_onnx(tensor.data_type), tensor.dims)
 
 
 def _is_hollow(tensor: TensorProto) -> bool:
@@ -112,10 +109,4 @@ def _check_length(tensor: TensorProto, length: int) -> None:
 def _from_file(file: memoryview, data: memoryview, dtype: DataType, shape: tuple[int, ...]) -> Any:
     """Weights are packed one at a time, so reading one gives back the pages of the last."""
     release_pages(file)
-    return _from_bytes(data, dtype, shape)
-
-
-def _from_bytes(data: bytes | memoryview, dtype: DataType, shape: tuple[int, ...]) -> Any:
-    if dtype.bits < 8:
-        return onnx.numpy_helper.to_array(TensorProto(data_type=dtype.code, dims=shape, raw_data=bytes(data)))
-    return np.frombuffer(data, dtype.numpy).reshape(shape)
+    return from_raw_data(data, dtype, shape)

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from gpufsa.backend.onnx.structure import bodies
 from gpufsa.backend.ort.interface import config_entry, saves_model
 from gpufsa.backend.ort.library import cpu_session, import_onnxruntime, is_onnxruntime
 from gpufsa.backend.ort.values import to_array, to_value
@@ -104,9 +105,7 @@ def _probe(free: Sequence[Any], names: Sequence[str], kept: Sequence[onnx.Tensor
 
 
 def _initializers(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for attribute in (a for node in graph.node for a in node.attribute if a.HasField("g")):
-        yield from _initializers(attribute.g)
+    return (tensor for body in bodies(graph) for tensor in body.initializer)
 
 
 def _is_free(size: Any) -> bool:

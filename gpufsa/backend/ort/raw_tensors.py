@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from gpufsa.core.types import DataType
+from gpufsa.layer_support.onnx_types import from_raw_data, raw_length
 
 
 def array_at(address: int, shape: Sequence[int], dtype: DataType) -> Any:
@@ -19,8 +20,7 @@ def array_at(address: int, shape: Sequence[int], dtype: DataType) -> Any:
     if 0 in shape:
         return np.empty(shape, dtype.numpy)
     if dtype.bits < 8:
-        data = ctypes.string_at(address, -(-math.prod(shape) * dtype.bits // 8))
-        return onnx.numpy_helper.to_array(onnx.TensorProto(data_type=dtype.code, dims=shape, raw_data=data))
+        return from_raw_data(ctypes.string_at(address, raw_length(dtype, shape)), dtype, shape)
     return _array_over(address, tuple(shape), dtype.numpy)
 
 

@@ -32,7 +32,7 @@ const int row = min(wanted, ROWS - 1);
 {
   {{ assign(ctype(dtype, pass.width) ~ " partial", pass.start, pass.width) }}
   {% call each_step("STEPS%d" % loop.index0) %}
-  {% for tensor, offset in kernel.fetched_ahead(pass) %}
+  {% for tensor, offset in kernel.fetched_ahead(loop.index0) %}
   {{ assign("%s((size_t)%s + sizeof(%s) * (size_t)({}))" % (helper("fetch_ahead"), buffer(tensor), element(tensor)), offset) }}
   {% endfor %}
   {{ assign("partial", pass.accumulated, pass.width) }}

@@ -261,15 +261,15 @@ class Reduction(Kernel):
             return with_early_loads(loops.result, "[turn]")
         return [], loops.result
 
-    def fetched_ahead(self, current: Pass) -> list[tuple[Tensor, Size]]:
-        """The tensors and offsets that a step of a pass asks the caches for.
+    def fetched_ahead(self, number: int) -> list[tuple[Tensor, Size]]:
+        """The tensors and offsets that a step of the pass with this number asks the caches for.
 
         A second pass over a long row finds it in the cache, which leaves memory idle. So it fetches the
         row's output and the next row's input.
         """
-        loops, length = self.loops, current.steps * current.width
-        is_second = any(current is second for second in loops.passes[1:2])
-        if not (is_second and current.is_long and hint(length) <= self.work.profile.maps.fetched_row):
+        loops, current = self.loops, self.loops.passes[number]
+        length = current.steps * current.width
+        if not (number == 1 and current.is_long and hint(length) <= self.work.profile.maps.fetched_row):
             return []
         offset, result = self.work.storage.offset, loops.result
         read = (load for load in loads(current.term) if not load.attr.constant)
