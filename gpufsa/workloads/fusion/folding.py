@@ -172,6 +172,28 @@ def tabulate_constants(body: Expr, innermost: Var | None) -> Expr:
     return substitute(body, tables) if tables else body
 
 
+def stack_tables(body: Expr) -> Expr:
+    """Make one table of the 32-bit ones that are read at the same index, since each takes an argument."""
+    alike: dict[Any, list[Expr]] = {}
+    for load in loads(body):
+        if load.attr.constant and load.dtype.bits == 32 and is_constant(load):
+            axes = tuple((n, i) for n, i in zip(load.attr.shape, load.args, strict=True) if n != 1)
+            alike.setdefault(axes, []).append(load)
+    rows: dict[Expr, Expr] = {}
+    for axes, read in alike.items():
+        if len(read) > 1:
+            table, index = _stacked([load.attr for load in read], [n for n, _ in axes]), [i for _, i in axes]
+            rows |= {load: expr.bitcast(table[[row, *index]], load.dtype) for row, load in enumerate(read)}
+    return substitute(body, rows)
+
+
+def _stacked(tables: Sequence[Tensor], shape: Sequence[int]) -> Constant:
+    def read() -> Any:
+        return np.stack([evaluate(table).view(np.uint32).reshape(shape) for table in tables])
+
+    return Constant((len(tables), *shape), DataType.U32, read, ("bits", *map(fingerprint, tables)))
+
+
 def _bytes(tensor: Tensor) -> int:
     return hint(tensor.size) * tensor.dtype.itemsize
 

@@ -102,6 +102,8 @@ def test_dequantise_operate_quantise_is_one_kernel_on_bytes(device):
     session = check_quantised(model, device=device)
     (kernel,) = launches(session, model.feeds)
     assert kernel.name.startswith("int8_")
+    # The filters, and one table of their sums, scales and biases.
+    assert kernel.header.count("// weights") == 2
     assert constant_bytes(session) < 0.32 * 4 * 32 * 32 * 9
 
 

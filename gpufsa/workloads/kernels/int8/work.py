@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from gpufsa.core import expr
@@ -11,7 +12,7 @@ from gpufsa.core.expr import Expr
 from gpufsa.core.rewrite import substitute
 from gpufsa.core.sizes import Index, Size
 from gpufsa.core.types import DataType
-from gpufsa.workloads.fusion.folding import is_constant, tabulate
+from gpufsa.workloads.fusion.folding import is_constant, stack_tables, tabulate
 from gpufsa.workloads.fusion.groups import Group, Matmul
 from gpufsa.workloads.fusion.int8 import F32, S32, Factor, byte_factors
 from gpufsa.workloads.kernels.matmul.work import MatmulWork
@@ -58,6 +59,11 @@ class Int8Operands(MatmulWork):
     @property
     def name(self) -> str:
         return f"integer {super().name}"
+
+    @cached_property
+    def _epilogue(self) -> Expr:
+        """A column has a sum and a scale beside its bias. Together they take one argument."""
+        return stack_tables(super()._epilogue)
 
     def _corrected(self, matmul: Matmul, a: Factor, b: Factor) -> Expr:
         total, a_zero = matmul.total, a.signed(a.zero) + self._a_shift
