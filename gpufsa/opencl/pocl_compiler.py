@@ -1,4 +1,4 @@
-"""PoCL's compiler: which release to prefer, and how to keep its loop vectoriser from our programs.
+"""PoCL's compiler: which release to prefer, and how to keep some of its passes from our programs.
 
 Kernels are vectorised by hand, and LLVM 14's vectoriser miscompiles conditional code: it skips
 a division in the inactive lanes, yet takes a masked load's address from the first lane.
@@ -24,6 +24,9 @@ _WORK_ITEM_LOOPS = """\
 #define get_local_id(axis) ({ __asm__ volatile(""); get_local_id(axis); })
 """
 _BETWEEN_BARRIERS = '#define if(...) if (({ __asm__ volatile(""); __VA_ARGS__; }))\n'
+# PoCL has no option for this flag of Clang's, and -cl-opt-disable would stop its own round too. It takes
+# all up to a space as one definition, and then splits Clang's arguments at the tab as well.
+_UNOPTIMISED = "-DFSA_UNOPTIMISED\t-disable-llvm-passes"
 
 
 def preamble(device: Any, source: str) -> str:
@@ -32,6 +35,16 @@ def preamble(device: Any, source: str) -> str:
         return ""
     between_barriers = _BETWEEN_BARRIERS if "barrier(" in source else ""
     return _WRITTEN_LOOPS + _WORK_ITEM_LOOPS + between_barriers + pocl_built_ins.MACROS
+
+
+def options(device: Any, source: str) -> list[str]:
+    """Build options that have PoCL 3.0, which pip installs, optimise a program once. Other drivers get none.
+
+    Otherwise Clang optimises it in the build, and PoCL again at each kernel's first launch. Kernels with
+    barriers keep the first round, since PoCL copies whatever variables it finds for each work-item.
+    """
+    is_known = device.platform.name == _PLATFORM and _release(device) == [3, 0]
+    return [_UNOPTIMISED] if is_known and "barrier(" not in source else []
 
 
 def supersedes(device: Any, other: Any) -> bool:

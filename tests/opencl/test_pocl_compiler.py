@@ -89,3 +89,24 @@ def test_loops_are_vectorised_in_other_programs_only():
 
     assert "vectorized loop" in remarks("another")
     assert "vectorized loop" not in remarks("ours")
+
+
+CALLER = """
+import sys
+from gpufsa.opencl.discovery import open_device
+open_device().build('''
+static float small_callee(float x) { return x + 1; }
+kernel void caller(global float *x) { %s; *x = small_callee(*x); }''' % sys.argv[1])
+"""
+
+
+@pytest.mark.parametrize(("statement", "inlined"), [("", False), ("barrier(CLK_GLOBAL_MEM_FENCE)", True)])
+def test_only_programs_with_barriers_are_optimised_before_their_first_launch(tmp_path, statement, inlined):
+    if "PoCL 3.0" not in open_device().cl.platform.version:
+        pytest.skip("reads the cache of PoCL 3.0")
+    settings = os.environ | {"POCL_KERNEL_CACHE": "1", "POCL_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", CALLER, statement], env=settings, check=True)
+    (bitcode,) = (
+        data for path in tmp_path.glob("*/*/program.bc") if b"caller" in (data := path.read_bytes())
+    )
+    assert (b"small_callee" not in bitcode) == inlined

@@ -17,7 +17,7 @@ if (first_k) {
   {% endfor %}
 }
 #pragma unroll 1
-for (long j = 0; j < words; ++j) {
+for (long j = 0; j < words;) {
   {% if vnni %}
   const {{ V }} left = b[2 * j], right = b[2 * j + 1];
   {% else %}
@@ -37,6 +37,8 @@ for (long j = 0; j < words; ++j) {
   {% endif %}
   {% endfor %}
   {% endfor %}
+  {# Not in the loop's head, for the reason that cpu_tiles.cl gives. #}
+  ++j;
 }
 {% for i in range(schedule.rows) %}
 sum[{{ i }}][0] = c{{ i }}_0; sum[{{ i }}][1] = c{{ i }}_1;

@@ -6,10 +6,11 @@
 {% endfor %}
 {% endmacro %}
 
-{# Adds a(i, j) * b(j, v) over j. The weights at `ahead`, which a later tile needs, are fetched meanwhile. #}
+{# Adds a(i, j) * b(j, v) over j. The weights at `ahead`, which a later tile needs, are fetched meanwhile.
+   With ++j in the loop's head, LLVM may move all the sums behind all the loads, and run out of registers. #}
 {% macro multiply(depth, a, b, ahead=none, rows=schedule.rows) %}
 #pragma unroll 2
-for (long j = 0; j < {{ depth }}; ++j) {
+for (long j = 0; j < {{ depth }};) {
   {% if ahead %}
   {{ helper("fetch_ahead") }}({{ ahead }});
   {% endif %}
@@ -20,5 +21,6 @@ for (long j = 0; j < {{ depth }}; ++j) {
   const float{{ kernel.width }} a{{ i }} = {{ a.format(i=i) }};
   {% for v in range(schedule.vectors) %}c{{ i }}_{{ v }} += a{{ i }} * b{{ v }}; {% endfor +%}
   {% endfor %}
+  ++j;
 }
 {% endmacro %}
