@@ -1,6 +1,6 @@
 """Having PoCL finish compiling kernels, on several cores.
 
-PoCL does two thirds of its compiling at a kernel's first launch, and under one lock for the whole process.
+PoCL does most of its compiling at a kernel's first launch, and under one lock for the whole process.
 But it keeps what it compiled in its cache on disk. So other processes launch some of the kernels, with
 nothing to do, and this one then finds them there. Run as a module, this file is such a process.
 """
