@@ -235,7 +235,7 @@ class Device:
 
     def build_as(self, language: str, source: str) -> Any:
         """Build a program as some version of OpenCL C."""
-        options = [f"-cl-std=CL{language}", "-w", *pocl_compiler.options(self.cl, source)]
+        options = [f"-cl-std=CL{language}", "-w", *pocl_compiler.options(self.cl)]
         # This only makes kernels faster, and NVIDIA's compiler does not know it.
         if language != "1.2" and "cl_nv_compiler_options" not in self.cl.extensions:
             options.append("-cl-uniform-work-group-size")

@@ -37,14 +37,14 @@ def preamble(device: Any, source: str) -> str:
     return _WRITTEN_LOOPS + _WORK_ITEM_LOOPS + between_barriers + pocl_built_ins.MACROS
 
 
-def options(device: Any, source: str) -> list[str]:
+def options(device: Any) -> list[str]:
     """Build options that have PoCL 3.0, which pip installs, optimise a program once. Other drivers get none.
 
-    Otherwise Clang optimises it in the build, and PoCL again at each kernel's first launch. Kernels with
-    barriers keep the first round, since PoCL copies whatever variables it finds for each work-item.
+    Otherwise Clang optimises it in the build, and PoCL again at each kernel's first launch. The first
+    round is slow. It also lifts addresses of private arrays across barriers, and PoCL then gives all
+    work-items the address of one's array.
     """
-    is_known = device.platform.name == _PLATFORM and _release(device) == [3, 0]
-    return [_UNOPTIMISED] if is_known and "barrier(" not in source else []
+    return [_UNOPTIMISED] if device.platform.name == _PLATFORM and _release(device) == [3, 0] else []
 
 
 def supersedes(device: Any, other: Any) -> bool:

@@ -45,6 +45,16 @@ def test_a_test_of_each_row_meets_a_vector(options):
     model.check(rtol=0, atol=0, **options)
 
 
+def test_each_work_item_gathers_lanes_in_an_array_of_its_own(options):
+    model = Model()
+    x, rows = model.input(floats(3, 9, 8), ["a", "b", 8]), model.input(np.int64([-1, 0] * 8))
+    padded = model.add("Pad", x, np.int64([0, 0, 1, 0, 0, 0]), np.float32(-2))
+    model.add(
+        "MatMul", model.add("Tile", model.add("Gather", padded, rows), np.int64([1, 1, 2])), floats(16, 18, 7)
+    )
+    model.check(**options)
+
+
 def test_roundings_keep_ties_signs_and_large_values(options):
     edges = np.float32([0.5, 1.5, 2.5, 0.49999997, 0, 1e-30, 2**23 - 0.5, 2**23 + 1, 3e38, np.inf, np.nan])
     model, data = Model(), np.resize([*edges, *-edges], 70)
@@ -92,21 +102,16 @@ def test_loops_are_vectorised_in_other_programs_only():
 
 
 CALLER = """
-import sys
 from gpufsa.opencl.discovery import open_device
 open_device().build('''
 static float small_callee(float x) { return x + 1; }
-kernel void caller(global float *x) { %s; *x = small_callee(*x); }''' % sys.argv[1])
+kernel void caller(global float *x) { *x = small_callee(*x); }''')
 """
 
 
-@pytest.mark.parametrize(("statement", "inlined"), [("", False), ("barrier(CLK_GLOBAL_MEM_FENCE)", True)])
-def test_only_programs_with_barriers_are_optimised_before_their_first_launch(tmp_path, statement, inlined):
+def test_a_program_is_not_optimised_before_its_first_launch(tmp_path):
     if "PoCL 3.0" not in open_device().cl.platform.version:
         pytest.skip("reads the cache of PoCL 3.0")
     settings = os.environ | {"POCL_KERNEL_CACHE": "1", "POCL_CACHE_DIR": str(tmp_path)}
-    subprocess.run([sys.executable, "-c", CALLER, statement], env=settings, check=True)
-    (bitcode,) = (
-        data for path in tmp_path.glob("*/*/program.bc") if b"caller" in (data := path.read_bytes())
-    )
-    assert (b"small_callee" not in bitcode) == inlined
+    subprocess.run([sys.executable, "-c", CALLER], env=settings, check=True)
+    assert any(b"small_callee" in path.read_bytes() for path in tmp_path.glob("*/*/program.bc"))
