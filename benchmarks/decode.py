@@ -11,6 +11,7 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -157,20 +158,29 @@ def seeded_decoder(path: Path | None, portable: bool, context: int) -> Decoder:
     return Compiled(llama.Torch(llama.Shape(), weights, context + 64))
 
 
-def in_turn(make: Callable[..., Decoder], job: Any, contexts: Sequence[int], ready: Any, turn: Any) -> Any:
-    """Build side by side with the other processes, then time alone."""
-    ids = np.random.default_rng(0).integers(1000, size=max(contexts) + TOKENS)
+def in_turn(job: Any, contexts: Sequence[int], rounds: int, together: Any, turn: Any) -> Any:
+    """Build side by side with the other processes, then time alone. The median round counts.
+
+    All wait for the end of each round, so that none frees its model while another is timed.
+    """
+    ids, results = np.random.default_rng(0).integers(1000, size=max(contexts) + TOKENS), []
     try:
-        decoder = make(*job, max(contexts))
+        decoder = seeded_decoder(*job, max(contexts))
         for context in contexts:
             warm(decoder, ids, context)
-    finally:
-        ready.wait()
-    with turn:
-        return [timed(decoder, ids, context) for context in contexts]
+        for _ in range(rounds):
+            together.wait()
+            with turn:
+                results.append([timed(decoder, ids, context) for context in contexts])
+        together.wait()
+    except BaseException:
+        together.abort()
+        raise
+    by_context = zip(*results, strict=True)
+    return [sorted(each, key=lambda result: result[0]["token_ms"])[rounds // 2] for each in by_context]
 
 
-def on_gpu(contexts: Sequence[int], folder: Path) -> list[Row]:
+def on_gpu(contexts: Sequence[int], rounds: int, folder: Path) -> list[Row]:
     from benchmarks import llama
 
     files = llama.Files(llama.Shape(), folder, "cuda")
@@ -182,7 +192,11 @@ def on_gpu(contexts: Sequence[int], folder: Path) -> list[Row]:
     spawn, rows, expected = multiprocessing.get_context("spawn"), [], {}
     with spawn.Manager() as manager, ProcessPoolExecutor(len(jobs), spawn) as pool:
         gates = manager.Barrier(len(jobs)), manager.Lock()
-        futures = [pool.submit(in_turn, seeded_decoder, job, lengths, *gates) for _, job, lengths in jobs]
+        futures = [pool.submit(in_turn, job, lengths, rounds, *gates) for _, job, lengths in jobs]
+        for future in futures:
+            # One that fails stops all the others, and its error is the one to show.
+            if not isinstance(future.exception(), threading.BrokenBarrierError):
+                future.result()
         for (label, *_), future in zip(jobs, futures, strict=True):
             for row, logits in future.result():
                 peer, theirs = expected.setdefault(row["context"], (row, logits))
@@ -252,7 +266,9 @@ def main() -> int:
     parser.add_argument("--zoo", type=Path, help="a folder of models from onnxruntime-genai's builder")
     parser.add_argument("--models", nargs="+", default=ZOO_MODELS)
     parser.add_argument("--contexts", nargs="+", type=int, help="default: 128, and on a GPU 2048 too")
-    parser.add_argument("--rounds", type=int, default=3, help="on the CPU, the best of so many counts")
+    parser.add_argument(
+        "--rounds", type=int, default=5, help="the best counts on the CPU, the median on a GPU"
+    )
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     parser.add_argument("--page", type=Path, default=PAGE, help="the text whose perplexity is compared")
     parser.add_argument("--json", type=Path, help="also write the measurements here")
@@ -265,7 +281,7 @@ def main() -> int:
         ]
     else:
         with tempfile.TemporaryDirectory() as folder:
-            rows = on_gpu(options.contexts or [128, 2048], Path(folder))
+            rows = on_gpu(options.contexts or [128, 2048], options.rounds, Path(folder))
     device = open_device("cpu" if options.zoo else "gpu")
     bandwidth = measure_peaks(device).bytes_per_second
     for row in rows:
