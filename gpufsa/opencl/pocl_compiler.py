@@ -24,6 +24,9 @@ _WORK_ITEM_LOOPS = """\
 #define get_local_id(axis) ({ __asm__ volatile(""); get_local_id(axis); })
 """
 _BETWEEN_BARRIERS = '#define if(...) if (({ __asm__ volatile(""); __VA_ARGS__; }))\n'
+# PoCL copies the code after a `switch` with barriers for each way into it, and sends a whole work-group the
+# way of its first work-item. An `if` at the end of a case would make two ways; this piece joins them first.
+_ONE_WAY_OUT = '#define break ({ __asm__ volatile(""); break; })\n'
 # PoCL has no option for this flag of Clang's, and -cl-opt-disable would stop its own round too. It takes
 # all up to a space as one definition, and then splits Clang's arguments at the tab as well.
 _UNOPTIMISED = "-DFSA_UNOPTIMISED\t-disable-llvm-passes"
@@ -33,7 +36,7 @@ def preamble(device: Any, source: str) -> str:
     """What goes in front of a program's source. Other drivers get nothing."""
     if device.platform.name != _PLATFORM:
         return ""
-    between_barriers = _BETWEEN_BARRIERS if "barrier(" in source else ""
+    between_barriers = _BETWEEN_BARRIERS + _ONE_WAY_OUT if "barrier(" in source else ""
     return _WRITTEN_LOOPS + _WORK_ITEM_LOOPS + between_barriers + pocl_built_ins.MACROS
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
+import pyopencl.array
 import pytest
 
 import gpufsa
@@ -57,6 +58,16 @@ def test_a_chain_serves_other_sizes_and_reports_a_bad_index(forced):
     with pytest.raises(gpufsa.InputError, match="Gather"):
         session.run(None, {"x0": np.arange(43, 51)})
     assert_close(session.run(None, model.feeds), model.expected())
+
+
+@pytest.mark.parametrize("length", [3, 7, 17])
+def test_a_chain_takes_no_row_past_the_last(forced, length):
+    model, feeds = encoder(3), tokens(length)
+    session = model.check(device=forced())
+    assert len(launches_of(session)) == 1
+    # The indices begin a longer buffer, whose other words are out of range.
+    longer = pyopencl.array.to_device(session.queue, np.concatenate([feeds["x0"], np.full(32, 99)]))
+    assert_close(session.run(None, {"x0": longer[:length]}), model.expected(feeds))
 
 
 def test_a_chain_ends_where_its_arguments_run_out(forced):
