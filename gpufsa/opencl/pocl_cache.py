@@ -50,6 +50,11 @@ def is_shared(device: Any) -> bool:
     return device.platform.name == PLATFORM and os.environ.get("POCL_KERNEL_CACHE", "1").startswith("1")
 
 
+def holds(kernel: str) -> bool:
+    """Whether a kernel of this name has been compiled, in whichever program."""
+    return kernel in _earlier_entries() or any(folder().glob(f"*/*/{kernel}"))
+
+
 @functools.cache
 def check_folder() -> None:
     """Raise DeviceError if PoCL has nowhere to write."""
@@ -79,6 +84,12 @@ def _warn_once() -> None:
 
 @functools.cache
 def _unchecked() -> dict[str, list[str]]:
+    """`prepare` takes out those that it checks."""
+    return dict(_earlier_entries())
+
+
+@functools.cache
+def _earlier_entries() -> dict[str, list[str]]:
     """The entries that were there before our first build, by each kernel that they hold."""
     entries: dict[str, list[str]] = {}
     for group in _subfolders(folder(), "[A-P]{2}"):

@@ -1,16 +1,21 @@
 """Other processes that compile for this one, through PoCL's cache."""
 
 import contextlib
+import os
 import secrets
+import subprocess
 import sys
 import time
 
+import onnx
 import pyopencl as cl
 import pytest
 
+import gpufsa
 from gpufsa.opencl import pocl_cache
 from gpufsa.opencl.discovery import working_device
 from gpufsa.opencl.idle_launches import Assistants, IdleLaunch
+from tests.graphs import encoder
 
 
 @pytest.fixture
@@ -75,3 +80,31 @@ def test_a_frozen_application_does_all_jobs_itself(pocl, monkeypatch):
     with contextlib.closing(Assistants(pocl, 1)) as assistants:
         assistants.share(jobs, here.append)
     assert here == [launch for launch, _ in jobs]
+
+
+START = """
+import sys, numpy, gpufsa
+from gpufsa.opencl.idle_launches import Assistants
+shared, share = [], Assistants.share
+Assistants.share = lambda self, jobs, here: (shared.extend(jobs), share(self, jobs, here))
+for _ in range(2):
+    session = gpufsa.InferenceSession(sys.argv[1])
+    session.run(None, {"x0": numpy.arange(40)})
+    assert session.startup.cache_hit
+print(len(shared))
+"""
+
+
+@pytest.mark.parametrize("with_binaries", [False, True])
+def test_a_stored_plan_is_shared_out_only_while_it_needs_compiling(pocl, tmp_path, with_binaries):
+    if not pocl.target.can_wait:
+        pytest.skip("needs chains of threads")
+    model, path = encoder(3), tmp_path / "model.onnx"
+    onnx.save(model.proto(), path)
+    if with_binaries:
+        gpufsa.compile_model(path, model.feeds)
+    else:
+        gpufsa.InferenceSession(path).run(None, model.feeds)
+    settings = os.environ | {"POCL_CACHE_DIR": str(tmp_path / "empty")}
+    jobs = [int(subprocess.check_output([sys.executable, "-c", START, path], env=settings)) for _ in range(2)]
+    assert jobs == [0 if with_binaries else 1, 0]

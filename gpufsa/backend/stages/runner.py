@@ -29,7 +29,7 @@ from gpufsa.core.threads import in_parallel
 from gpufsa.opencl.handles import TensorHandle
 from gpufsa.opencl.queue import Queue
 from gpufsa.workloads.factory import WorkloadFactory
-from gpufsa.workloads.runtime.build import Rejected, build_ahead
+from gpufsa.workloads.runtime.build import Rejected, build_ahead, build_stored
 from gpufsa.workloads.runtime.executable import Executable
 from gpufsa.workloads.runtime.workspace import ReadWeights
 
@@ -182,6 +182,8 @@ class Runner:
                 if sizes is not None and entry.has_weights(variant):
                     lowered = functools.cache(functools.partial(_lowered, stage.planner, variant.sample))
                     try:
+                        with phases("build"):
+                            build_stored(variant.program, self.factory.device)
                         loaded = self._launch_first(stage, variant, entry.read_weights, lowered, run, sizes)
                     except Rejected:
                         # It was planned with no driver at hand. A new plan meets this too, and reports it.

@@ -13,6 +13,7 @@ import pyopencl as cl
 from gpufsa.core.errors import BuildError
 from gpufsa.core.formulas import Numbers
 from gpufsa.core.threads import in_parallel
+from gpufsa.opencl import pocl_cache
 from gpufsa.opencl.access import is_out_of_memory
 from gpufsa.opencl.device import Device
 from gpufsa.opencl.idle_launches import Assistants, IdleLaunch
@@ -62,9 +63,22 @@ def build_ahead(program: Program, device: Device) -> None:
         _programs(program, device)
 
 
+def build_stored(program: Program, device: Device) -> None:
+    """Build a program from our cache ahead only if PoCL's lacks it, as when it was planned elsewhere."""
+    if pocl_cache.is_shared(device.cl):
+        _programs(program, device)  # PoCL unpacks a stored binary into its cache.
+        if not all(map(pocl_cache.holds, _chains(program))):
+            build_ahead(program, device)
+
+
+def _chains(program: Program) -> dict[str, int]:
+    """The position of each chain among the launches, by its name."""
+    return {launch.name: at for at, launch in enumerate(program.launches) if len(launch.kernels) > 1}
+
+
 def _build_and_launch_idle(program: Program, device: Device) -> None:
     """Only chains can be launched with nothing to do. They are shared out, the longest first."""
-    chains = {launch.name: at for at, launch in enumerate(program.launches) if len(launch.kernels) > 1}
+    chains = _chains(program)
     sizes = {name: len(program.standalone(program.launches[at])) for name, at in chains.items()}
     launches = [_idle(program, chains[name]) for name in sorted(sizes, key=lambda name: -sizes[name])]
     processes = min(sum(size >= MIN_BATCH_CHARACTERS for size in sizes.values()), MAX_PROCESSES)
