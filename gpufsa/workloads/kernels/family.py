@@ -107,6 +107,9 @@ class Kernel:
     A template is a kernel's body. It has the C variables `group` and `thread`, the `sizes` and the
     `local_arrays`; in Jinja it has this object as `kernel`. A support report reads only `flops`,
     `reads` and `writes`, so anything slow to work out belongs in another property.
+
+    Kernels with equal attributes share one text (codegen/twins.py). So whatever depends on the values of
+    a constant must be decided when the kernel is made, and be kept in an attribute.
     """
 
     template: ClassVar[str]

@@ -15,8 +15,14 @@ from gpufsa.workloads.kernels.chains import chained
 from gpufsa.workloads.kernels.chains.chain import Chain, Counters
 from gpufsa.workloads.kernels.codegen import c_types
 from gpufsa.workloads.kernels.codegen import source as sources
-from gpufsa.workloads.kernels.codegen.source import ImageArgument, SizeArgument, Source, StatusArgument
-from gpufsa.workloads.kernels.codegen.writer import KernelWriter
+from gpufsa.workloads.kernels.codegen.source import (
+    ImageArgument,
+    SizeArgument,
+    Source,
+    StatusArgument,
+    underlying,
+)
+from gpufsa.workloads.kernels.codegen.twins import rendered
 from gpufsa.workloads.planning.describe import Describer
 from gpufsa.workloads.planning.formula_table import FormulaTable
 from gpufsa.workloads.planning.plan import Plan
@@ -49,13 +55,9 @@ def _members(source: Source) -> Sequence[Source]:
     return source.kernel.members if isinstance(source.kernel, Chain) else [source]
 
 
-def _underlying(argument: sources.Argument) -> sources.Argument:
-    return argument.tensor if isinstance(argument, ImageArgument) else argument
-
-
 def emit(plan: Plan, symbols: Mapping[Symbol, str], chains: bool) -> Emitted:
     """`symbols` has the names by which a run binds them."""
-    families = {KernelWriter(k, plan.context).render(): chosen.family for k, chosen in plan.kernels.items()}
+    families = {s: plan.kernels[s.kernel].family for s in rendered(plan.kernels, plan.context)}
     launches = chained(families, plan.context, plan.memory.slots) if chains else list(families)
     emitter = _Emitter(plan, symbols, list(families))
     if any(isinstance(source.kernel, Chain) and source.kernel.builds_slowly for source in launches):
@@ -66,10 +68,9 @@ def emit(plan: Plan, symbols: Mapping[Symbol, str], chains: bool) -> Emitted:
 def listings_with_helpers(plan: Plan) -> dict[str, str]:
     """Each distinct kernel of a plan as an OpenCL program of its own, by name. This needs no device."""
     describer, listings = Describer(plan), {}
-    for kernel in plan.kernels:
-        source = KernelWriter(kernel, plan.context).render()
+    for source in rendered(plan.kernels, plan.context):
         if source.name not in listings:
-            listing = describer.info(kernel, source).header + source.text
+            listing = describer.info(source.kernel, source).header + source.text
             listings[source.name] = "\n".join([*source.helpers.values(), listing])
     return listings
 
@@ -78,7 +79,7 @@ class _Emitter:
     def __init__(self, plan: Plan, symbols: Mapping[Symbol, str], kernels: list[Source]) -> None:
         self._plan, self._table = plan, FormulaTable(symbols)
         self._describer = Describer(plan, self._table)
-        used = dict.fromkeys(_underlying(argument) for source in kernels for argument in source.parameters)
+        used = dict.fromkeys(underlying(argument) for source in kernels for argument in source.parameters)
         tensors = [a for a in used if isinstance(a, Tensor)]
         self._weights = {fingerprint(t): t for t in tensors if t.constant}
         self._checks = [a for a in used if isinstance(a, Check)]
@@ -127,8 +128,8 @@ class _Emitter:
         return Launch(
             name=source.name,
             helpers=tuple(source.helpers),
-            arguments=tuple(self._argument(_underlying(argument)) for argument in source.parameters),
-            grid=table.add_all([kernel.grid[0] * source.spacing, *kernel.grid[1:]]),
+            arguments=tuple(self._argument(underlying(argument)) for argument in source.parameters),
+            grid=table.add_all([source.grid[0] * source.spacing, *source.grid[1:]]),
             threads=kernel.threads,
             repeats=None if kernel.repeats is None else table.add(kernel.repeats),
             kernels=tuple(self._describer.info(member.kernel, member) for member in _members(source)),

@@ -50,7 +50,7 @@ class Trial:
         self._executable: Executable | None = None
         # Equal for schedules that differ only in what this work has no use for.
         self.identity = tuple(
-            (source.name, tuple(map(hint, source.kernel.grid)), source.kernel.threads)
+            (source.name, tuple(map(hint, source.grid)), source.kernel.threads)
             for source in self._emitted.sources
         )
 

@@ -150,9 +150,9 @@ def test_a_rejected_chain_gives_way_to_its_kernels(forced):
 
 def test_only_small_plans_on_tensor_cores_are_chained():
     def pays(on_tensor_cores, rows):
-        kernel = SimpleNamespace(on_tensor_cores=on_tensor_cores, grid=(rows,), flops=rows * 500_000)
+        kernel = SimpleNamespace(on_tensor_cores=on_tensor_cores, flops=rows * 500_000)
         target = replace(as_gpu().target, compute_units=132, ptx=90)
-        return GroupChain.pays([SimpleNamespace(kernel=kernel)] * 10, target)
+        return GroupChain.pays([SimpleNamespace(kernel=kernel, grid=(rows,))] * 10, target)
 
     scope = Scope()
     assert pays(True, scope.symbol("rows", 128)) and len(scope.guards) == 1

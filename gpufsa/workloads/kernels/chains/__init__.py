@@ -66,9 +66,7 @@ def _runs(sources: Sequence[Source], members: set[Source], most: int, slots: Slo
     run: list[Source] = []
     taken: set[Any] = set()
     for source in sources:
-        own = {slots.get(a, a) if isinstance(a, Tensor) else a for a in source.parameters} | {
-            source.kernel.grid
-        }
+        own = {slots.get(a, a) if isinstance(a, Tensor) else a for a in source.parameters} | {source.grid}
         fits = len(run) < MAX_KERNELS and len(taken | own) < most
         if run and not (fits and run[-1] in members and source in members):
             yield run

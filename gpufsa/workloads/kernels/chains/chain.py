@@ -73,7 +73,7 @@ class Chain(Kernel):
         # Tickets drawn and parts done, in different cache lines.
         counters = writer.buffer(Counters((COUNTERS,), DataType.U32), write=True, role="counters")
         steps = [
-            Step(self.functions[m.name], writer.size(m.kernel.grid[0]), [*map(passed, m.parameters)])
+            Step(self.functions[m.name], writer.size(m.grid[0]), [*map(passed, m.parameters)])
             for m in self.members
         ]
         chain = writer.render(counters=counters, steps=steps)

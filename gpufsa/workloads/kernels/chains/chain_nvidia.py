@@ -24,7 +24,8 @@ class GroupChain(Chain):
         cores, kernels = target.profile.tensor_cores, [member.kernel for member in members]
         if cores is None or not any(kernel.on_tensor_cores for kernel in kernels):
             return False
-        work = sum(k.flops + k.grid[0] * (cores.flops_per_launch // cores.groups_per_launch) for k in kernels)
+        flops_per_group = cores.flops_per_launch // cores.groups_per_launch
+        work = sum(member.kernel.flops + member.grid[0] * flops_per_group for member in members)
         return bool(work <= len(kernels) * target.compute_units * cores.flops_per_launch)
 
     @property
@@ -33,7 +34,7 @@ class GroupChain(Chain):
 
     @property
     def grid(self) -> tuple[Size, ...]:
-        return (sum(member.kernel.grid[0] for member in self.members),)
+        return (sum(member.grid[0] for member in self.members),)
 
     @property
     def alignment(self) -> int:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from gpufsa.core.expr import Check
-from gpufsa.core.sizes import Index
+from gpufsa.core.sizes import Index, Size
 from gpufsa.core.tensor import Tensor
 from gpufsa.workloads.kernels.family import Kernel, LocalArray
 
@@ -39,6 +39,11 @@ class StatusArgument:
 Argument = Tensor | ImageArgument | SizeArgument | StatusArgument | Check
 
 
+def underlying(argument: Argument) -> Argument:
+    """The tensor behind an image, or any other argument itself."""
+    return argument.tensor if isinstance(argument, ImageArgument) else argument
+
+
 class Parameter(NamedTuple):
     ctype: str
     name: str
@@ -54,13 +59,15 @@ class Parameter(NamedTuple):
 class Source:
     """`body` expects the parameters, the kernel's local arrays, and the variables `group` and `thread`.
 
-    `helpers` are the functions that it calls, by name. Work-groups are launched `spacing` to one.
+    `helpers` are the functions that it calls, by name. `grid` is the kernel's, and each of its work-groups
+    is launched as `spacing` of them.
     """
 
     kernel: Kernel
     parameters: Mapping[Argument, Parameter]
     body: str
     helpers: Mapping[str, str]
+    grid: tuple[Size, ...]
     spacing: int
 
     @cached_property
@@ -107,6 +114,7 @@ def function_text(parameters: Iterable[object], statements: Iterable[str]) -> st
     return f"({listed}) {{\n" + indented("\n".join(statements), 1) + "}\n"
 
 
+@lru_cache(64)
 def indented(text: str, depth: int = 0) -> str:
     """Lines of C, indented by their braces, with no empty ones."""
     lines: list[str] = []

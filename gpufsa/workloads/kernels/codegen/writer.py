@@ -168,7 +168,7 @@ class KernelWriter:
         for name in kernel.extensions:
             self._helpers[name] = f"#ifdef {name}\n#pragma OPENCL EXTENSION {name} : enable\n#endif"
         spacing = self.target.profile.group_spacing if kernel.long_groups else 1
-        return Source(kernel, parameters, body, self._helpers, spacing)
+        return Source(kernel, parameters, body, self._helpers, kernel.grid, spacing)
 
     def _declare_sizes(self) -> list[str]:
         """Make parameters of the kernel's dynamic sizes, and return the declarations of the others."""
