@@ -117,6 +117,7 @@ class Index:
     __slots__ = (
         "__weakref__",
         "_bounds",
+        "_compared",
         "_least",
         "free",
         "from_data",
@@ -145,6 +146,7 @@ class Index:
         self.scope: Scope | None = scope
         self._bounds: Bounds | None = None
         self._least: tuple[int | None] | None = None
+        self._compared: dict[tuple[str, int, int, int], bool | Condition] | None = None
 
     @staticmethod
     def of(atom: Atom) -> Index:
@@ -207,7 +209,13 @@ class Index:
     def _compare(self, op: str, other: Any, sign: int = 1, margin: int = 0) -> Any:
         if not isinstance(other, int | Index):
             return NotImplemented
-        return condition(op, (self - other) * sign - margin)
+        if self.varying or isinstance(other, Index):
+            return condition(op, (self - other) * sign - margin)
+        # Every tensor asks the same of the same few sizes.
+        known = self._compared = self._compared or {}
+        if (key := (op, other, sign, margin)) not in known:
+            known[key] = condition(op, (self - other) * sign - margin)
+        return known[key]
 
     def __ge__(self, other: Any) -> Any:
         return self._compare(">=", other)

@@ -95,7 +95,7 @@ class Doubled(RandomGraph):
 
 
 def _halved(data):
-    return data / 2 if data.dtype == np.float32 else data
+    return np.asarray(data / 2) if data.dtype == np.float32 else data
 
 
 @pytest.mark.parametrize("seed", range(4))
