@@ -108,8 +108,8 @@ class Kernel:
     `local_arrays`; in Jinja it has this object as `kernel`. A support report reads only `flops`,
     `reads` and `writes`, so anything slow to work out belongs in another property.
 
-    Kernels with equal attributes share one text (codegen/twins.py). So whatever depends on the values of
-    a constant must be decided when the kernel is made, and be kept in an attribute.
+    Kernels with equal attributes share one text (codegen/twins.py). A tensor counts there by its class,
+    type, shape and layout. What depends on more, such as a constant's values, must be kept in an attribute.
     """
 
     template: ClassVar[str]
