@@ -54,6 +54,11 @@ def _listed() -> list[Any]:
     return found
 
 
+def has_mesa() -> bool:
+    """Whether Mesa's drivers are installed, even if they offer no device."""
+    return bool(all_devices()) and any("Mesa" in platform.vendor for platform in cl.get_platforms())
+
+
 def _merit(device: Any, rivals: list[Any]) -> tuple[int, ...]:
     on_gpu = kind_of(device) == "gpu"
     discrete = on_gpu and not device.host_unified_memory

@@ -25,7 +25,8 @@ from gpufsa.core.types import Dim, tensor_type
 from gpufsa.inputs.shapes import Shapes, chosen
 from gpufsa.layer_support.analysis import Analysis
 from gpufsa.layer_support.lowering import tensors_in
-from gpufsa.reports.devices import target_for
+from gpufsa.opencl.discovery import has_mesa
+from gpufsa.reports.devices import is_stand_in, target_for
 from gpufsa.reports.diagnosis.crossings import Crossing, crossings
 from gpufsa.reports.dump import dump_kernels
 from gpufsa.reports.kernels import FusedGroup, fused_groups
@@ -37,9 +38,10 @@ from gpufsa.workloads.options import Options
 from gpufsa.workloads.planning.describe import Describer
 from gpufsa.workloads.planning.plan import Plan, make_plan
 
-# Python, NumPy and a driver with its compiler. With PoCL that is 95 to 160 MB, according to how much of the
-# driver's library the system maps at each page fault. Other drivers' figures differ.
-PROCESS_BYTES = 120_000_000
+# Python, NumPy and a driver with its compiler, as measured with PoCL. Other drivers' figures differ.
+PROCESS_BYTES = 110_000_000
+# OpenCL loads every installed driver into a process, and Mesa's bring another LLVM.
+MESA_BYTES = 69_000_000
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,7 @@ def support_report(
             _planned(_as_run(load(model), sizes), target, sizes, Options(precision, fusion))[1], dump
         )
     refused = [layer for layer in graph.layers if not analysis.statuses[layer]]
-    memory = _memory(plan, target)
+    memory = _memory(plan, target, PROCESS_BYTES + MESA_BYTES * (not is_stand_in(device) and has_mesa()))
     warnings = []
     if memory.total > target.memory:
         warnings.append(f"The model needs {memory.total:,} bytes, but the device has {target.memory:,}.")
@@ -223,12 +225,12 @@ def _estimated_flops(layer: Layer, analysis: Analysis) -> int:
     return elements
 
 
-def _memory(plan: Plan, target: Target) -> Memory:
+def _memory(plan: Plan, target: Target, process_bytes: int) -> Memory:
     nbytes = {t: hint(plan.context.storage.nbytes(t)) for kernel in plan.kernels for t in kernel.tensors}
     constants = sum({fingerprint(t): size for t, size in nbytes.items() if t.constant}.values())
     edges = sum(size for t, size in nbytes.items() if not t.constant and t not in plan.memory.slots)
     total = constants + plan.memory.total + edges
-    peak = total + PROCESS_BYTES * target.shared_memory
+    peak = total + process_bytes * target.shared_memory
     return Memory(constants, plan.memory.total, edges, total, max(nbytes.values(), default=0), peak)
 
 

@@ -2,6 +2,7 @@ import dataclasses
 import json
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from gpufsa.opencl.device import Device
 from gpufsa.opencl.discovery import open_device
 from gpufsa.opencl.queue import Queue
 from gpufsa.reports.summaries import support_facts, support_verdict
-from tests.harness import Model, floats, launches
+from gpufsa.reports.support import MESA_BYTES, PROCESS_BYTES
+from tests.harness import Model, as_gpu, floats, launches
 from tests.reports.models import DIGITS, ODD_NAME, chain, digits, mixed, oddly_named, refused
 
 
@@ -39,6 +41,18 @@ def test_compiles_nothing():
     device = Device(open_device().cl)
     assert gpufsa.support_report(DIGITS, device).groups
     assert device.builds == 0
+
+
+@pytest.mark.parametrize("vendor", ["Mesa/X.org", "The pocl project"])
+def test_the_peak_counts_mesa_where_it_is_installed(monkeypatch, tmp_path, vendor):
+    model, device = Model(), as_gpu(shared_memory=True)
+    model.add("Relu", model.input(floats(8)))
+    board = saved_device(tmp_path, shared_memory=True)
+    platform = SimpleNamespace(vendor=vendor, get_devices=lambda: [device.cl])
+    monkeypatch.setattr("pyopencl.get_platforms", lambda: [platform])
+    here, there = (gpufsa.support_report(model.proto(), where).memory for where in (device, board))
+    assert there.peak - there.total == PROCESS_BYTES
+    assert here.peak - here.total == PROCESS_BYTES + MESA_BYTES * ("Mesa" in vendor)
 
 
 def test_flops_and_memory_follow_the_shape():

@@ -9,32 +9,32 @@ from typing import Any
 
 from gpufsa.core.expr import Check
 from gpufsa.core.tensor import Tensor
-from gpufsa.workloads.kernels.codegen.outline import Outline
 from gpufsa.workloads.kernels.codegen.source import Argument, ImageArgument, Source, underlying
+from gpufsa.workloads.kernels.codegen.structure import Structure
 from gpufsa.workloads.kernels.codegen.writer import KernelWriter
 from gpufsa.workloads.kernels.family import Context, Kernel
 
 
 def rendered(kernels: Collection[Kernel], context: Context) -> list[Source]:
-    """The source of each kernel. A twin gets the text of the first with its outline."""
+    """The source of each kernel. A twin gets the text of the first with its structure."""
     glances = {kernel: _glance(kernel) for kernel in kernels}
     counts = Counter(glances.values())
-    # All are outlined before any is rendered, since rendering adds to a kernel's attributes.
-    outlines = {k: Outline(k, context) for k, glance in glances.items() if counts[glance] > 1}
+    # All are described before any is rendered, since rendering adds to a kernel's attributes.
+    structures = {k: Structure(k, context) for k, glance in glances.items() if counts[glance] > 1}
     firsts: dict[object, Source] = {}
     sources = []
     for kernel in kernels:
-        outline = outlines.get(kernel)
-        if outline and (first := firsts.get(outline.key)):
-            own = dict(zip(outlines[first.kernel].open, outline.open, strict=True))
+        structure = structures.get(kernel)
+        if structure and (first := firsts.get(structure.key)):
+            own = dict(zip(structures[first.kernel].open, structure.open, strict=True))
             parameters = {_exchanged(a, own): parameter for a, parameter in first.parameters.items()}
             sources.append(replace(first, kernel=kernel, parameters=parameters))
         else:
             sources.append(source := KernelWriter(kernel, context).render())
             # A table that is made only while rendering has no counterpart in a twin.
             taken = {a for a in map(underlying, source.parameters) if isinstance(a, Tensor | Check)}
-            if outline and taken.issubset(outline.open):
-                firsts[outline.key] = source
+            if structure and taken.issubset(structure.open):
+                firsts[structure.key] = source
     return sources
 
 

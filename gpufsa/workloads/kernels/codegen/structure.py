@@ -1,4 +1,4 @@
-"""A kernel's outline: all that its text can depend on, with the tensors that it takes left open."""
+"""A kernel's structure: all that its text can depend on, with the tensors that it takes left open."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gpufsa.workloads.kernels.family import Context, Kernel, Work
 _serial = operator.attrgetter("serial")
 
 
-class Outline:
+class Structure:
     """`key` describes every attribute of a kernel, and theirs in turn. It lasts as long as the kernel does.
 
     Variables, tensors and checks are numbered as they are met, and `open` lists the last two. An object

@@ -1,4 +1,4 @@
-"""Which kernels have equal outlines, and may so share a text."""
+"""Which kernels have equal structures, and may so share a text."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from gpufsa.core.target import Target
 from gpufsa.core.tensor import Input, Tensor
 from gpufsa.core.types import DataType
 from gpufsa.workloads.kernels.codegen.lanes import lane
-from gpufsa.workloads.kernels.codegen.outline import Outline
+from gpufsa.workloads.kernels.codegen.structure import Structure
 from gpufsa.workloads.kernels.family import Context, Kernel
 from gpufsa.workloads.kernels.storage import Layout, Storage
 
@@ -58,10 +58,10 @@ DIFFERENCES = {
 
 
 @pytest.mark.parametrize("difference", DIFFERENCES)
-def test_outlines_are_equal_but_for_a_difference(difference):
+def test_structures_are_equal_but_for_a_difference(difference):
     make, one, other = DIFFERENCES[difference]
     kernels = [Kernel(make(argument), None) for argument in (one, one, other)]
-    first, twin, different = (Outline(kernel, CONTEXT).key for kernel in kernels)
+    first, twin, different = (Structure(kernel, CONTEXT).key for kernel in kernels)
     assert first == twin
     assert first != different
 
@@ -71,4 +71,4 @@ def test_an_expression_may_be_of_any_depth():
     e = x[0, 0]
     for _ in range(5000):
         e = e * e
-    assert Outline(Kernel(e, None), CONTEXT).open == [x]
+    assert Structure(Kernel(e, None), CONTEXT).open == [x]
