@@ -13,8 +13,8 @@ import re
 from typing import Any
 
 from gpufsa.opencl import pocl_built_ins
+from gpufsa.opencl.pocl_cache import PLATFORM
 
-_PLATFORM = "Portable Computing Language"
 _WRITTEN_LOOPS = '#define for _Pragma("clang loop vectorize(disable) interleave(disable)") for\n'
 # The loops that PoCL puts around a work-group's work-items take no pragma. A loop that holds
 # inline assembly is not vectorised, so each gets an empty piece. PoCL ends those loops at barriers,
@@ -34,7 +34,7 @@ _UNOPTIMISED = "-DFSA_UNOPTIMISED\t-disable-llvm-passes"
 
 def preamble(device: Any, source: str) -> str:
     """What goes in front of a program's source. Other drivers get nothing."""
-    if device.platform.name != _PLATFORM:
+    if device.platform.name != PLATFORM:
         return ""
     between_barriers = _BETWEEN_BARRIERS + _ONE_WAY_OUT if "barrier(" in source else ""
     return _WRITTEN_LOOPS + _WORK_ITEM_LOOPS + between_barriers + pocl_built_ins.MACROS
@@ -47,7 +47,7 @@ def options(device: Any) -> list[str]:
     round is slow. It also lifts addresses of private arrays across barriers, and PoCL then gives all
     work-items the address of one's array.
     """
-    return [_UNOPTIMISED] if device.platform.name == _PLATFORM and _release(device) == [3, 0] else []
+    return [_UNOPTIMISED] if device.platform.name == PLATFORM and _release(device) == [3, 0] else []
 
 
 def supersedes(device: Any, other: Any) -> bool:
@@ -55,7 +55,7 @@ def supersedes(device: Any, other: Any) -> bool:
 
     One whose LLVM does not know the CPU, and calls it "generic", may build nothing.
     """
-    if {device.platform.name, other.platform.name} != {_PLATFORM} or not device.type & other.type:
+    if {device.platform.name, other.platform.name} != {PLATFORM} or not device.type & other.type:
         return False
     return not device.version.endswith("-generic") and _release(device) > _release(other)
 

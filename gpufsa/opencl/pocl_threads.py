@@ -10,6 +10,7 @@ from typing import Any
 import pyopencl as cl
 
 from gpufsa.opencl.cpu_quota import cpu_quota
+from gpufsa.opencl.pocl_cache import PLATFORM
 
 _SETTINGS = {"POCL_AFFINITY", "POCL_MAX_PTHREAD_COUNT", "POCL_PTHREAD_MIN_THREADS", "POCL_CPU_MAX_CU_COUNT"}
 
@@ -31,7 +32,7 @@ def settings() -> dict[str, str]:
 def can_wait(device: Any) -> bool:
     """Whether its work-groups are threads of x86-64 Linux, with a whole CPU for each."""
     return (
-        device.platform.name == "Portable Computing Language"
+        device.platform.name == PLATFORM
         and bool(device.type & cl.device_type.CPU)
         and platform.machine() == "x86_64"
         and device.max_compute_units <= min(len(_allowed_cpus()), cpu_quota())
