@@ -56,11 +56,17 @@ class Decoder:
         """Take some tokens, and return the logits after the last."""
         raise NotImplementedError
 
+    def finish_builds(self) -> None:
+        """Wait for what is being compiled in the background."""
+
 
 class Ours(Decoder):
     def __init__(self, session: Any) -> None:
         super().__init__(session.get_inputs())
-        self.stream = session.stream(last_position=["logits"])
+        self.factory, self.stream = session.factory, session.stream(last_position=["logits"])
+
+    def finish_builds(self) -> None:
+        self.factory.finish_builds()
 
     def reset(self) -> None:
         super().reset()
@@ -168,6 +174,7 @@ def in_turn(job: Any, contexts: Sequence[int], rounds: int, together: Any, turn:
         decoder = seeded_decoder(*job, max(contexts))
         for context in contexts:
             warm(decoder, ids, context)
+        decoder.finish_builds()
         for _ in range(rounds):
             together.wait()
             with turn:

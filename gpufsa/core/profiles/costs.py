@@ -221,6 +221,8 @@ class TensorCores:
     # In a chain, either of these takes a compute unit as long as a launch takes a slow host.
     flops_per_launch: int
     groups_per_launch: int
+    # For each compute unit, the most bytes of weights that a kernel may stream and still join a chain.
+    chained_bytes: int
 
 
 @dataclass(frozen=True)

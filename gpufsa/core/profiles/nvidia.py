@@ -151,5 +151,6 @@ NVIDIA = DeviceProfile(
         attention_queries_for_few=(32, 64),
         flops_per_launch=2_000_000,
         groups_per_launch=6,
+        chained_bytes=35_000,
     ),
 )

@@ -118,6 +118,8 @@ class Kernel:
     # Whether nearly all its time goes to a `shared_function`, so that the rest is best kept small.
     calls_its_hot_loop: ClassVar[bool] = False
     on_tensor_cores: ClassVar[bool] = False
+    # Whether it is the attention of a decoder's token.
+    decodes: ClassVar[bool] = False
     # The OpenCL extensions that its template needs enabled.
     extensions: ClassVar[tuple[str, ...]] = ()
     # The size that it requires of its sub-groups, if any.

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -15,9 +16,12 @@ from gpufsa.core.sizes import Scope
 from gpufsa.opencl.device import Device
 from gpufsa.opencl.discovery import open_device
 from gpufsa.workloads.kernels.chains.chain_nvidia import GroupChain
+from gpufsa.workloads.planning.emit import emit
 from gpufsa.workloads.runtime import late_chains
+from tests.decoders import FORMS, Decoder, Stepper
 from tests.graphs import RandomGraph, encoder, tokens
-from tests.harness import as_gpu, assert_close, launches_of
+from tests.harness import Model, as_gpu, assert_close, floats, launches_of
+from tests.workloads.kernels.test_tensor_cores import plan_for_hopper
 
 FENCE = "mem_fence(CLK_GLOBAL_MEM_FENCE);"
 
@@ -148,15 +152,54 @@ def test_a_rejected_chain_gives_way_to_its_kernels(forced):
         assert len(launches_of(encoder(3).check(device=forced(rejects=True)))) >= 6
 
 
-def test_only_small_plans_on_tensor_cores_are_chained():
+def test_of_plans_on_tensor_cores_only_small_ones_are_chained():
     def pays(on_tensor_cores, rows):
-        kernel = SimpleNamespace(on_tensor_cores=on_tensor_cores, flops=rows * 500_000)
+        kernel = SimpleNamespace(on_tensor_cores=on_tensor_cores, decodes=False, flops=rows * 500_000)
         target = replace(as_gpu().target, compute_units=132, ptx=90)
         return GroupChain.pays([SimpleNamespace(kernel=kernel, grid=(rows,))] * 10, target)
 
     scope = Scope()
     assert pays(True, scope.symbol("rows", 128)) and len(scope.guards) == 1
     assert not pays(True, 4096) and not pays(False, 128)
+
+
+def test_a_token_is_chained_between_the_products_with_large_weights():
+    model = Model(23)
+    x = model.input(floats(1, 1, 256))
+    for layer in range(2):
+        keys, values = (model.input(floats(1, 40, 256)) for _ in range(2))
+        x = model.add("MatMul", x, floats(256, 256, seed=layer))
+        x = model.add("Attention", x, keys, values, q_num_heads=4, kv_num_heads=4)
+        x = model.add("MatMul", x, floats(256, 256, seed=layer + 2))
+        x = model.add("MatMul", model.add("MatMul", x, floats(256, 16384)), floats(16384, 256))
+    program = emit(plan_for_hopper(model), defaultdict(str), chains=True).program
+    chain = ["matvec_gpu", "attention_few_warps", "matvec_gpu"]
+    templates = [[kernel.template for kernel in launch.kernels] for launch in program.chained]
+    assert templates == [chain, ["matvec_gpu"], ["matvec_gpu"]] * 2
+
+
+def stream_through_chains(decoder, steps, **options):
+    """The logits of each step. The change to chains comes after the first token, and so does a bad one."""
+    session, logits = decoder.session(**options), []
+    stream = session.stream()
+    for feeds in steps:
+        if len(logits) == 2:
+            session.factory.finish_builds()
+            with pytest.raises(gpufsa.InputError, match="is unchanged"):
+                stream.run(["logits"], feeds | {"input_ids": feeds["input_ids"] + 1000})
+        with session.factory.workspace.tracing() as trace:
+            logits += stream.run(["logits"], feeds)
+    chained = {traced.kernel.template for traced in trace if len(traced.launch.kernels) > 1}
+    assert ("append" in chained) == options.get("chains", True)
+    return logits
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_stream_changes_to_chains_between_two_tokens(forced, form):
+    decoder = Decoder(form, layers=1)
+    steps, stepper = decoder.steps(5, 1, 1, 1, 1), Stepper(decoder)
+    expected = [stepper.run(feeds)[0] for feeds in steps]
+    assert_close(stream_through_chains(decoder, steps, device=forced()), expected)
 
 
 @pytest.fixture
@@ -196,3 +239,12 @@ def test_chains_of_several_sessions_at_once_give_the_bits_of_separate_launches(p
     with ThreadPoolExecutor(4) as pool:
         for (chain,) in pool.map(work, range(4)):
             assert len({member.template for member in chain.kernels}) > 2
+
+
+@pytest.mark.usefixtures("tensor_cores")
+@pytest.mark.parametrize("form", FORMS)
+def test_tokens_in_chains_give_the_bits_of_separate_launches(form):
+    """The cache grows past the length at which attention splits its keys."""
+    decoder = Decoder(form, positions=600)
+    steps = decoder.steps(200, *[1] * 400, batch=2)
+    assert_close(*(stream_through_chains(decoder, steps, chains=chains) for chains in (True, False)), 0, 0)

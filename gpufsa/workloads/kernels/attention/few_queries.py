@@ -67,6 +67,7 @@ class FewQueries(Kernel):
     """
 
     work: AttentionWork
+    decodes = True
 
     def __init__(self, work: AttentionWork, schedule: Schedule, width: int) -> None:
         super().__init__(work, schedule)

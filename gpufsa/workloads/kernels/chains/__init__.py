@@ -28,7 +28,8 @@ KINDS: tuple[type[Chain], ...] = (ThreadChain, GroupChain)
 def chained(families: Mapping[Source, Family], context: Context, slots: Slots) -> list[Source]:
     """The launches that do the work of a plan's kernels, which are given in order with their families."""
     for kind in () if CHAINS in context.target.avoided else KINDS:
-        members = [source for source, family in families.items() if kind.kind in family.chains]
+        able = (source for source, family in families.items() if kind.kind in family.chains)
+        members = [source for source in able if kind.takes(source.kernel, context)]
         if len(members) >= MIN_KERNELS and kind.pays(members, context.target):
             runs = (
                 run

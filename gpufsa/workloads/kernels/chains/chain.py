@@ -44,6 +44,11 @@ class Chain(Kernel):
         self.writes = []
 
     @staticmethod
+    def takes(kernel: Kernel, context: Context) -> bool:
+        """Whether a kernel joins, given that its family can."""
+        return True
+
+    @staticmethod
     def pays(members: Sequence[Source], target: Target) -> bool:
         """Whether the device can run this kind of chain, and these kernels are faster in one."""
         raise NotImplementedError

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gpufsa.core.sizes import Size
+from gpufsa.core.sizes import Size, hint
 from gpufsa.core.target import Target
 from gpufsa.workloads.kernels.chains.chain import Chain
 from gpufsa.workloads.kernels.codegen.source import Source, declaration, dimensions, function_text
+from gpufsa.workloads.kernels.family import Context, Kernel
 
 
 class GroupChain(Chain):
@@ -19,11 +20,21 @@ class GroupChain(Chain):
     builds_slowly = True
 
     @staticmethod
+    def takes(kernel: Kernel, context: Context) -> bool:
+        """One that streams large weights reads them faster on its own, and for longer than a launch takes."""
+        cores = context.target.profile.tensor_cores
+        streamed = sum(hint(context.storage.nbytes(t)) for t in kernel.reads if kernel.streams(t))
+        return cores is None or streamed <= context.target.compute_units * cores.chained_bytes
+
+    @staticmethod
     def pays(members: Sequence[Source], target: Target) -> bool:
         """With dynamic sizes the answer is a guard, so larger ones get a plan without chains."""
         cores, kernels = target.profile.tensor_cores, [member.kernel for member in members]
-        if cores is None or not any(kernel.on_tensor_cores for kernel in kernels):
+        if cores is None:
             return False
+        if not any(kernel.on_tensor_cores for kernel in kernels):
+            # A token's plan gets no guard, since it has to serve a cache of any length.
+            return any(kernel.decodes for kernel in kernels)
         flops_per_group = cores.flops_per_launch // cores.groups_per_launch
         work = sum(member.kernel.flops + member.grid[0] * flops_per_group for member in members)
         return bool(work <= len(kernels) * target.compute_units * cores.flops_per_launch)
